@@ -1,0 +1,141 @@
+"""Exact rewrites of a product into one that the backends run, each wrapped around that kernel."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from qat_plugin.inference.engines.interface import Grid, Kernel, Product
+from qat_plugin.numerics.ops import Conv, ConvTranspose, Linear
+
+Shape = tuple[int, ...]
+Select = Callable[[Product, Shape], Kernel]
+
+
+class Checked:
+    """Keeps empty and misshapen inputs from a backend, which may crash on them."""
+
+    def __init__(self, kernel: Kernel, product: Product, output: Grid | None) -> None:
+        self.name, self.integer, self._kernel = kernel.name, kernel.integer, kernel
+        self._op, self._weight_shape = product.op, tuple(product.weight.shape)
+        self._dtype = torch.uint8 if output else torch.float32
+        self._last_good_shape: Shape | None = None
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        if codes.shape != self._last_good_shape:
+            shape = self._output_shape(tuple(codes.shape))
+            if 0 in shape:
+                return codes.new_empty(shape, dtype=self._dtype)
+            self._last_good_shape = codes.shape
+        return self._kernel(codes)
+
+    def _output_shape(self, x: Shape) -> Shape:
+        op, weight = self._op, self._weight_shape
+        if isinstance(op, Linear):
+            if x[-1:] != weight[1:]:
+                raise ValueError(f"Expected an input with {weight[1]} features, got the shape {x}.")
+            return op.output_shape(x, weight)
+        channels = weight[1] * op.groups
+        if len(x) != len(weight) or x[1] != channels:
+            raise ValueError(f"Expected a {len(weight)}-d input with {channels} channels, got the shape {x}.")
+        shape = op.output_shape(x, weight)
+        if min(*shape[2:], *x[2:]) < 1:
+            raise ValueError(f"An input of shape {x} is too small for a kernel of size {weight[2:]}.")
+        return shape
+
+
+class Rows:
+    """A linear product on an input of any rank, as one on a contiguous matrix."""
+
+    def __init__(self, product: Product, shape: Shape, select: Select) -> None:
+        self._kernel = select(product, (math.prod(shape[:-1]), shape[-1]))
+        self.name, self.integer = self._kernel.name, self._kernel.integer
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        if codes.ndim == 2:
+            return self._kernel(codes.contiguous())
+        return self._kernel(codes.reshape(-1, codes.shape[-1]).contiguous()).view(*codes.shape[:-1], -1)
+
+
+class OneRowImage:
+    """A 1-d convolution as a 2-d one."""
+
+    def __init__(self, product: Product, shape: Shape, select: Select) -> None:
+        op = product.op
+        assert isinstance(op, Conv)
+        flat = Conv((1, *op.stride), (0, *op.padding), (1, *op.dilation), op.groups)
+        product = replace(product, op=flat, weight=product.weight.unsqueeze(2))
+        self._kernel = select(product, (*shape[:2], 1, shape[2]))
+        self.name, self.integer = self._kernel.name, self._kernel.integer
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        return self._kernel(codes.unsqueeze(2)).squeeze(2)
+
+
+class Halves:
+    """8-bit weights as two 7-bit halves, each with its own copy of the input, in one sum."""
+
+    def __init__(self, product: Product, shape: Shape, select: Select) -> None:
+        self._groups = 1 if isinstance(product.op, Linear) else product.op.groups
+        half = product.weight >> 1
+        product = replace(product, weight=torch.cat([half, product.weight - half], 1))
+        self._kernel = select(product, (shape[0], 2 * shape[1], *shape[2:]))
+        self.name, self.integer = f"{self._kernel.name} (weights split in two)", self._kernel.integer
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        grouped = codes.movedim(1, -1).unflatten(-1, (self._groups, -1))
+        return self._kernel(torch.cat([grouped, grouped], -1).flatten(-2).movedim(-1, 1))
+
+
+class Phases:
+    """A transposed convolution as a plain one with an output channel for each position within a stride.
+
+    Along one axis, `y[stride * i + phase]` is the sum over `t` of `x[i - t] * w[stride * t + phase]`.
+    """
+
+    def __init__(self, product: Product, shape: Shape, select: Select) -> None:
+        op = product.op
+        assert isinstance(op, ConvTranspose)
+        self._op, self._weight_shape, dims = op, tuple(product.weight.shape), len(op.stride)
+        sizes = zip(self._weight_shape[2:], op.dilation, strict=True)
+        reach = [gap * (size - 1) + 1 for size, gap in sizes]
+        sizes_padded = zip(reach, op.stride, op.padding, op.output_padding, strict=True)
+        taps = [math.ceil((size + max(0, more - pad)) / step) for size, step, pad, more in sizes_padded]
+        spread = product.weight.new_zeros(
+            *self._weight_shape[:2], *map(math.prod, zip(taps, op.stride, strict=True))
+        )
+        spread[:, :, *(slice(0, n, gap) for n, gap in zip(reach, op.dilation, strict=True))] = product.weight
+        # [out, in, tap, phase, tap, phase, ...] becomes [out * phases, in, *taps].
+        split = spread.view(
+            *spread.shape[:2], *(n for pair in zip(taps, op.stride, strict=True) for n in pair)
+        )
+        weight = split.permute(0, *range(3, 2 + 2 * dims, 2), 1, *range(2, 2 + 2 * dims, 2))
+        weight = weight.flatten(0, dims).flip(list(range(2, 2 + dims)))
+        phases = math.prod(op.stride)
+        self._margins = [n - 1 for n in reversed(taps) for _ in range(2)]
+        self._zero_point = product.input.zero_point
+        plain = Product(
+            Conv((1,) * dims, (0,) * dims, (1,) * dims, op.groups),
+            weight,
+            product.weight_scale.repeat_interleave(phases),
+            product.bias.repeat_interleave(phases),
+            product.input,
+        )
+        self._kernel = select(
+            plain, (*shape[:2], *(n + 2 * t - 2 for n, t in zip(shape[2:], taps, strict=True)))
+        )
+        self.name, self.integer = self._kernel.name, self._kernel.integer
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        op, dims = self._op, len(self._op.stride)
+        shape = op.output_shape(tuple(codes.shape), self._weight_shape)
+        y = self._kernel(F.pad(codes, self._margins, value=self._zero_point)).unflatten(1, (-1, *op.stride))
+        # [batch, out, *phases, *places] becomes [batch, place, phase, place, phase, ..., out].
+        order = (axis for dim in range(dims) for axis in (2 + dims + dim, 2 + dim))
+        sizes = map(math.prod, zip(y.shape[-dims:], op.stride, strict=True))
+        y = y.permute(0, *order, 1).reshape(len(y), *sizes, -1)
+        y = y[:, *(slice(pad, pad + n) for pad, n in zip(op.padding, shape[2:], strict=True))]
+        return y.contiguous().movedim(-1, 1)
