@@ -1,0 +1,68 @@
+"""The number formats that codes are stored in."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Format:
+    """A grid of code values. Replacing an integer format's `min` and `max` narrows it."""
+
+    name: str
+    bits: int
+    min: float  # The smallest and the largest finite code value: ints for integer formats.
+    max: float
+    is_float: bool
+    signed: bool
+    dtype: torch.dtype  # Holds one code an element; `.float()` gives the code's value.
+    mantissa_bits: int = 0
+    min_exponent: int = 0  # Of the smallest normal number.
+    overflow: float | None = None  # What too large a value becomes without saturation; None always saturates.
+
+
+def _integer(bits: int, signed: bool) -> Format:
+    low = -(2 ** (bits - 1)) if signed else 0
+    high = low + 2**bits - 1
+    # Not torch.uint16: few operations accept it.
+    containers = (torch.int8 if signed else torch.uint8, torch.int16, torch.int32)
+    dtype = next(dtype for dtype in containers if torch.iinfo(dtype).max >= high)
+    return Format(f"{'int' if signed else 'uint'}{bits}", bits, low, high, False, signed, dtype)
+
+
+def _float(
+    name: str,
+    exponent: int,
+    mantissa: int,
+    bias: int,
+    reserved: int,
+    overflow: float | None,
+    dtype: torch.dtype,
+) -> Format:
+    """`reserved` counts the largest magnitudes that stand for infinity or NaN."""
+    top_exponent, top_mantissa = divmod(2 ** (exponent + mantissa) - 1 - reserved, 2**mantissa)
+    high = (1 + top_mantissa / 2**mantissa) * 2.0 ** (top_exponent - bias)
+    return Format(name, 1 + exponent + mantissa, -high, high, True, True, dtype, mantissa, 1 - bias, overflow)
+
+
+_TABLE = (
+    *(_integer(bits, signed) for signed in (True, False) for bits in range(2, 17)),
+    # name, exponent bits, mantissa bits, bias, reserved, overflow, dtype
+    _float("float8e4m3fn", 4, 3, 7, 1, math.nan, torch.float8_e4m3fn),
+    _float("float8e4m3fnuz", 4, 3, 8, 0, math.nan, torch.float8_e4m3fnuz),
+    _float("float8e5m2", 5, 2, 15, 4, math.inf, torch.float8_e5m2),
+    _float("float8e5m2fnuz", 5, 2, 16, 0, math.nan, torch.float8_e5m2fnuz),
+    # Torch cannot cast to these three, but each of their values is also a float8_e4m3fn.
+    _float("float6e2m3", 2, 3, 1, 0, None, torch.float8_e4m3fn),
+    _float("float6e3m2", 3, 2, 3, 0, None, torch.float8_e4m3fn),
+    _float("float4e2m1", 2, 1, 1, 0, None, torch.float8_e4m3fn),
+)
+FORMATS = {fmt.name: fmt for fmt in _TABLE}
+
+
+def get_format(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        floats = ", ".join(fmt.name for fmt in _TABLE if fmt.is_float)
+        raise ValueError(f"Unknown format {name!r}. Use one of int2 to int16, uint2 to uint16, {floats}.")
+    return FORMATS[name]
