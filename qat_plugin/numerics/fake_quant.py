@@ -74,7 +74,7 @@ class _Masked(torch.autograd.Function):
         ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool
     ) -> Tensor:
         steps, inside = _steps_and_mask(divide(x, scale), scale, zero_point, fmt, saturate)
-        ctx.save_for_backward(inside.to(torch.uint8))
+        ctx.save_for_backward(inside.to(torch.int8))  # On CPU, bool and uint8 convert several times slower.
         return _rescale_(steps, scale, x.dtype)
 
     @staticmethod
@@ -114,13 +114,17 @@ class _Learned(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Detached so that a gradient penalty can differentiate the result, which is linear in `grad`.
         x, scale, zero_point = ctx.saved_tensors
+        x, scale = x.detach(), scale.detach()
+        zero_point = None if zero_point is None else zero_point.detach()
         grad = grad.to(scale.dtype)
         quotient = divide(x, scale)
         if _has_host_limits(scale, ctx.fmt):
             low, high = _host_limits(zero_point, ctx.fmt)
             steps = quotient.round()
-            grad_x = _gate(grad, steps, low - 0.5, high + 0.5)
+            # A second derivative needs `steps` as it is now; it is overwritten below.
+            grad_x = _gate(grad, steps.clone() if grad.requires_grad else steps, low - 0.5, high + 0.5)
             _gate(quotient, steps, low - 0.5, high + 0.5, grad_input=quotient)
             slope = steps.clamp_(low, high).sub_(quotient)
         else:
@@ -128,9 +132,10 @@ class _Learned(torch.autograd.Function):
             slope = steps.sub_(quotient.nan_to_num_().mul_(inside))  # A clipped infinity must not give NaN.
             grad_x = inside.mul_(grad)
         grad_scale = slope.mul_(grad).sum_to_size(scale.shape)
+        del quotient, steps, slope  # Lets the allocator reuse their memory below.
         grad_zero_point = None
         if ctx.needs_input_grad[2]:
-            grad_zero_point = quotient.copy_(grad_x).sub_(grad).sum_to_size(zero_point.shape) * scale
+            grad_zero_point = (grad_x - grad).sum_to_size(scale.shape) * scale
         return grad_x.to(x.dtype), grad_scale, grad_zero_point, None, None
 
 

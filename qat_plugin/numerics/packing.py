@@ -84,6 +84,8 @@ def _float_bytes(fmt: Format, device: torch.device) -> Tensor:
 
 def _join(fields: Tensor, bits: int) -> Tensor:
     """Every 8 fields become `bits` bytes."""
+    if bits == 16:
+        return fields.to(torch.int16).view(torch.uint8)
     if bits in _MERGES:
         # Reading two neighbours as one int16 merges them with no strided access.
         for width in _MERGES[bits]:
@@ -99,6 +101,8 @@ def _join(fields: Tensor, bits: int) -> Tensor:
 
 def _separate(data: Tensor, bits: int) -> Tensor:
     """Every `bits` bytes become 8 fields."""
+    if bits == 16:
+        return data.view(torch.uint16).int()
     if bits in _MERGES:
         for width in reversed(_MERGES[bits]):
             pairs = data.to(torch.int16)

@@ -37,7 +37,12 @@ def qparams_from_range(
         two_sided = torch.maximum(high / (fmt.max - middle), low / (fmt.min - middle))
         scale = torch.where(low < 0, two_sided, high / (fmt.max - fmt.min))
         return round_scale(scale, scale_format), torch.where(low < 0, middle, fmt.min).float()
-    scale = round_scale((high - low) / (fmt.max - fmt.min), scale_format)
+    scale = (high - low) / (fmt.max - fmt.min)
+    if scale.ndim == 0:
+        # DynamicQuantizeLinear gives an all-zero tensor the scale 1. An all-zero channel or block keeps
+        # MIN_SCALE: 1 would coarsen its bias, and its neighbours under a shared tensor scale.
+        scale = torch.where(high == low, 1.0, scale)
+    scale = round_scale(scale, scale_format)
     return scale, (fmt.min - low / scale).round().clamp(fmt.min, fmt.max)
 
 
