@@ -5,15 +5,29 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from qat_plugin.inference.engines import onednn, quint8, reference, rewrites, scaling
+from qat_plugin.inference.engines import onednn, quint8, reference, rewrites, saturation, scaling
+from qat_plugin.inference.engines.dynamic import DynamicKernel
 from qat_plugin.inference.engines.interface import Grid, Kernel, Product
 from qat_plugin.inference.engines.reference import Pair, ReferenceKernel, dequantize, quantize
 from qat_plugin.inference.engines.rewrites import Shape
-from qat_plugin.numerics.ops import Conv, ConvTranspose, Linear
+from qat_plugin.inference.engines.weight_only import ByteKernel, Int4Kernel, WeightKernel
+from qat_plugin.numerics.ops import ConvTranspose, Linear
 
-__all__ = ["add", "dequantize", "max_pool", "quantize", "resolve_engine", "select_kernel"]
+__all__ = [
+    "DynamicKernel",
+    "WeightKernel",
+    "add",
+    "dequantize",
+    "max_pool",
+    "quantize",
+    "resolve_engine",
+    "select_dynamic_kernel",
+    "select_kernel",
+    "select_weight_kernel",
+]
 
-_FASTEST_FIRST = ("x86", "fbgemm", "onednn", "qnnpack", "reference")
+# On AVX2, oneDNN's convolutions take 0.5 to 1.0 of fbgemm's time. qnnpack is for ARM, which has neither.
+_FASTEST_FIRST = ("onednn", "x86", "fbgemm", "qnnpack", "reference")
 
 
 def resolve_engine(engine: str) -> str:
@@ -30,10 +44,12 @@ def resolve_engine(engine: str) -> str:
 def select_kernel(engine: str, product: Product, output: Grid | None, input_shape: Shape) -> Kernel:
     """A kernel that maps codes to codes on `output`, or to float32, within one code of exact arithmetic.
 
-    It is the engine's own if that is exact, else oneDNN's, else the reference; its name says which.
-    `input_shape` only guides the packing: the kernel takes any batch and image size.
+    It is the engine's own if that can run it, else oneDNN's or fbgemm's, else the reference; its
+    name says which. `input_shape` only guides the packing: the kernel takes any batch and image size.
     """
     backend = resolve_engine(engine)
+    if engine == "auto" and isinstance(product.op, Linear) and _available("fbgemm"):
+        backend = "fbgemm"  # As fast as oneDNN on many rows, and two to four times faster on one.
     if backend == "reference":
         return ReferenceKernel(product, output)
     reason = scaling.refusal(product, output) if product.weight.is_cpu else "not on the CPU"
@@ -43,6 +59,30 @@ def select_kernel(engine: str, product: Product, output: Grid | None, input_shap
     if not kernel.integer:
         return ReferenceKernel(product, output, kernel.name)
     return rewrites.Checked(kernel, product, output)
+
+
+def select_weight_kernel(
+    engine: str, codes: Tensor, scale: Tensor, zero_point: Tensor | None, block_size: int, bits: int
+) -> WeightKernel | None:
+    """A kernel for float inputs and int8 codes [out, in] with scales [out, blocks].
+
+    None if nothing beats dequantizing the weight.
+    """
+    if resolve_engine(engine) == "reference" or not codes.is_cpu or codes.shape[1] % block_size:
+        return None
+    if bits <= 4 and Int4Kernel.fits(codes, block_size):
+        return Int4Kernel(codes, scale, zero_point, block_size)
+    return ByteKernel(codes, scale, zero_point, block_size) if _available("fbgemm") else None
+
+
+def select_dynamic_kernel(engine: str, codes: Tensor, scale: Tensor) -> DynamicKernel | None:
+    """A kernel for inputs quantized row by row and int8 codes [out, in] with scales [out].
+
+    None if no integer kernel runs it.
+    """
+    product = Product(Linear(), codes, scale, codes.new_zeros(len(codes), dtype=torch.int32), Grid(1.0, 0))
+    kernel = select_kernel(engine, product, None, (128, codes.shape[1]))
+    return DynamicKernel(kernel, product) if kernel.integer else None
 
 
 def add(engine: str, a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tensor:
@@ -84,23 +124,22 @@ def _rewritten(backend: str, output: Grid | None, product: Product, shape: Shape
 
 
 def _first_exact(backend: str, output: Grid | None, product: Product, shape: Shape) -> Kernel:
-    grouped = isinstance(product.op, Conv) and product.op.groups > 1
     wide = int(product.weight.min()) < -64 or int(product.weight.max()) > 64
-    reasons = []
-    for candidate in filter(_available, dict.fromkeys((backend, "onednn"))):
+    family, reasons = saturation.family(product), []
+    for candidate in filter(_available, dict.fromkeys((backend, "onednn", "fbgemm"))):
         if reason := _refusal(candidate, product, output):
             reasons.append(reason)
-        elif wide and _saturates(candidate, grouped):
-            return rewrites.Halves(product, shape, partial(_first_exact, candidate, output))
-        else:
+        elif not (wide and _saturates(candidate, family)):
             return _pack(candidate, product, output, shape)
-    return ReferenceKernel(product, output, f"float ({reasons[-1]})")
+        elif family == "depthwise":
+            reasons.append("8-bit weights saturate on this CPU")
+        else:
+            return rewrites.Halves(product, shape, partial(_first_exact, candidate, output))
+    return ReferenceKernel(product, output, f"float ({'; '.join(dict.fromkeys(reasons))})")
 
 
 def _refusal(backend: str, product: Product, output: Grid | None) -> str | None:
-    if backend == "onednn":
-        return onednn.refusal(product, output)
-    return quint8.refusal(backend, product, output)
+    return onednn.refusal(product) if backend == "onednn" else quint8.refusal(backend, product, output)
 
 
 def _pack(backend: str, product: Product, output: Grid | None, shape: Shape) -> Kernel:
@@ -110,18 +149,5 @@ def _pack(backend: str, product: Product, output: Grid | None, shape: Shape) -> 
 
 
 @cache
-def _saturates(backend: str, grouped: bool) -> bool:
-    """Whether the backend adds pairs of products in 16 bits, which 2 * 255 * 127 overflows.
-
-    CPUs without VNNI do. Grouped convolutions have kernels of their own, which may even with it.
-    """
-    convolutions = [Conv((1, 1), (1, 1), (1, 1), groups) for groups in ((8, 32) if grouped else (1,))]
-    for op in convolutions if grouped else (*convolutions, Linear()):
-        shapes = ((32, 32 // op.groups, 3, 3), (1, 32, 8, 8)) if isinstance(op, Conv) else ((32, 32), (8, 32))
-        weight = torch.full(shapes[0], 127, dtype=torch.int8, device="cpu")
-        product = Product(op, weight, weight.new_ones(32).float(), weight.new_zeros(32).int(), Grid(1.0, 0))
-        codes, output = weight.new_full(shapes[1], 255, dtype=torch.uint8), Grid(127.0 * weight[0].numel(), 0)
-        got = _pack(backend, product, output, shapes[1])(codes)
-        if (got.int() - ReferenceKernel(product, output)(codes)).abs().max() > 1:
-            return True
-    return False
+def _saturates(backend: str, family: saturation.Family) -> bool:
+    return saturation.probe(partial(_pack, backend), family)

@@ -17,9 +17,15 @@ def available() -> bool:
     return on_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qconv_pointwise")
 
 
-def refusal(product: Product, output: Grid | None) -> str | None:
+def refusal(product: Product) -> str | None:
     """Why this backend must not run the product, if it must not."""
-    return None
+    op, (outputs, inputs) = product.op, product.weight.shape[:2]
+    if not isinstance(op, Conv) or op.groups == 1:
+        return None
+    outputs //= op.groups
+    # For other groups oneDNN has only its scalar reference loop.
+    vectorized = inputs % 4 == outputs % 4 == 0 or (inputs == outputs == 1 and len(op.stride) == 2)
+    return None if vectorized else "no fast kernel for these groups"
 
 
 class OnednnKernel:

@@ -15,6 +15,7 @@ from qat_plugin.inference.engines.scaling import scale_and_bias
 from qat_plugin.numerics.ops import Conv
 
 _ENGINE_LOCK = threading.Lock()
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @cache
@@ -38,9 +39,30 @@ def refusal(backend: str, product: Product, output: Grid | None) -> str | None:
     if output is None:
         has_kernel = backend != "qnnpack" and not isinstance(product.op, Conv)
         return None if has_kernel else "no kernel with float output"
-    if backend == "qnnpack" and multipliers(product, output).max() >= 255:
-        return "the output scale is too fine"
+    if backend == "qnnpack":
+        return "the output scale is too fine" if multipliers(product, output).max() >= 255 else None
+    if isinstance(product.op, Conv) and not _fbgemm_runs_groups(product.op, tuple(product.weight.shape)):
+        return "no fast kernel for these groups"
     return None
+
+
+def _fbgemm_runs_groups(op: Conv, weight: tuple[int, ...]) -> bool:
+    """Outside its depthwise kernel, fbgemm is 30 times slower than float on thin groups."""
+    inputs, outputs, size = weight[1], weight[0] // op.groups, weight[2]
+    if op.groups == 1 or (inputs > 1 and inputs * outputs >= 4):
+        return True
+    # The depthwise kernel also accepts 5x5x5, and then writes out of bounds.
+    sizes = (3, 5, 7) if len(op.stride) == 2 else (3,)
+    return (
+        inputs == 1
+        and outputs <= 2
+        and op.groups % 8 == 0
+        and size in sizes
+        and set(weight[2:]) == {size}
+        and set(op.padding) == {size // 2}
+        and set(op.stride) in ({1}, {2})
+        and set(op.dilation) == {1}
+    )
 
 
 class Quint8Kernel:
@@ -59,17 +81,31 @@ class Quint8Kernel:
                 name = f"conv{len(op.stride)}d"
                 pack = getattr(ops, f"{name}_prepack")
                 self._packed = pack(weight, bias, op.stride, op.padding, op.dilation, op.groups)
-                self._run = getattr(ops, name).new
+                self._run = getattr(ops, name).op
             else:
                 self._packed = ops.linear_prepack(weight, bias)
                 with_floats = ops.linear_with_input_q_dq_qweight_dq_output_fp32
-                self._run = (ops.linear if output else with_floats).default
+                self._run = (ops.linear if output else with_floats).op
 
     def __call__(self, codes: Tensor) -> Tensor:
-        if self._output is None:
-            return self._run(codes.float().sub_(self._zero_point), 1.0, self._zero_point, self._packed)
-        x = _wrap(codes, 1.0, self._zero_point)
-        return _unwrap(self._run(x, self._packed, 1.0, self._output.zero_point), codes)
+        zero_point = self._zero_point
+        # Asking packed weights for `__torch_function__` throws in C++, which takes longer than a small layer.
+        with torch._C.DisableTorchFunctionSubclass():
+            if self._output is None:
+                x = codes.float().sub_(zero_point) if zero_point else codes.float()
+                return self._run(x, 1.0, zero_point, self._packed)
+            y = self._run(_wrap(codes, 1.0, zero_point), self._packed, 1.0, self._output.zero_point)
+        return _unwrap(y, codes)
+
+
+def sum_rows(table: Tensor, indices: Tensor, starts: Tensor, factors: Tensor) -> Tensor:
+    """Float32 sums of `factors[i] * table[indices[i]]`, one for each run of `i` that begins at a start.
+
+    A row of the table is its uint8 codes, then a float32 scale and a float32 offset for them.
+    """
+    return torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default(
+        table, indices, starts, False, 0, False, factors
+    )
 
 
 def can_add(a: Tensor, a_grid: Grid, b_grid: Grid, output: Grid) -> bool:
@@ -79,7 +115,7 @@ def can_add(a: Tensor, a_grid: Grid, b_grid: Grid, output: Grid) -> bool:
 
 def add(a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tensor:
     """Four times faster than plain ops, and twelve times faster than oneDNN's add, on AVX2."""
-    layout = torch.channels_last if a.ndim == 4 and not a.is_contiguous() else torch.contiguous_format
+    layout = torch.contiguous_format if a.is_contiguous() else _LAYOUTS.get(a.ndim, torch.contiguous_format)
     a, b, size = a.contiguous(memory_format=layout), b.contiguous(memory_format=layout), a.numel()
     # Operands of unequal rank keep torch from choosing another kernel when the global engine is qnnpack.
     left = _wrap(a.as_strided((1, size), (size, 1)), a_grid.scale, a_grid.zero_point)
@@ -97,7 +133,8 @@ def _global_engine(backend: str) -> Iterator[None]:
         try:
             yield
         finally:
-            torch.backends.quantized.engine = found
+            if found in torch.backends.quantized.supported_engines:  # "none" cannot always be set
+                torch.backends.quantized.engine = found
 
 
 def _wrap(codes: Tensor, scale: float, zero_point: int) -> Tensor:

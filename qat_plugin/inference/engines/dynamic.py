@@ -1,0 +1,20 @@
+"""A linear layer whose input has a scale and a zero point of its own in every row."""
+
+import torch
+from torch import Tensor
+
+from qat_plugin.inference.engines.interface import Kernel, Product
+
+
+class DynamicKernel:
+    """Multiplies the raw codes on an integer kernel, then applies each row's zero point and scale."""
+
+    integer = True
+
+    def __init__(self, kernel: Kernel, product: Product) -> None:
+        self.name, self._kernel = kernel.name, kernel
+        self._weight_sums = product.weight.sum(1, dtype=torch.int32) * product.weight_scale
+
+    def __call__(self, x_codes: Tensor, x_scale: Tensor, x_zero_point: Tensor) -> Tensor:
+        """Map uint8 [rows, in], with float32 scales and zero points [rows, 1], to float32 [rows, out]."""
+        return self._kernel(x_codes).addcmul_(x_zero_point, self._weight_sums, value=-1).mul_(x_scale)

@@ -1,0 +1,326 @@
+import math
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from qat_plugin.inference import engines
+from qat_plugin.inference.engines.interface import Grid, Product
+from qat_plugin.numerics.ops import Conv, ConvTranspose, Linear
+
+
+def has(engine):
+    try:
+        return bool(engines.resolve_engine(engine))
+    except ValueError:
+        return False
+
+
+ENGINES = [e for e in ("auto", "x86", "fbgemm", "onednn", "qnnpack", "reference") if has(e)]
+needs_x86 = pytest.mark.skipif(not (has("fbgemm") and has("onednn")), reason="needs fbgemm and oneDNN")
+every_engine = pytest.mark.parametrize("engine", ENGINES)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def global_engine():
+    found = torch.backends.quantized.engine
+    yield torch.backends.quantized
+    torch.backends.quantized.engine = found
+
+
+def conv(dims=2, stride=1, padding=1, dilation=1, groups=1):
+    return Conv((stride,) * dims, (padding,) * dims, (dilation,) * dims, groups)
+
+
+def codes(*shape):
+    return torch.randint(0, 256, shape, dtype=torch.uint8)
+
+
+def layer(op, shape, limit=63, zero_point=120):
+    """A random product, and an output grid that its results spread over."""
+    spread = math.sqrt(math.prod(shape[1:])) * limit * 50
+    weight = torch.randint(-limit - 1, limit + 1, shape, dtype=torch.int8)
+    bias = (torch.randn(shape[0]) * spread).int()
+    product = Product(op, weight, torch.rand(shape[0]) * 0.01 + 0.005, bias, Grid(0.05, zero_point))
+    return product, Grid(1e-5 * spread, 100)
+
+
+def assert_exact(kernel, product, output, x):
+    sums = product.op(x.double() - product.input.zero_point, product.weight.double(), product.bias.double())
+    step = product.weight_scale.double() * product.input.scale
+    real = sums * (step if isinstance(product.op, Linear) else step.view(-1, *[1] * (x.ndim - 2)))
+    context = f"{kernel.name}: {product.op}, weight {product.weight.shape}, input {x.shape}"
+    if output is None:
+        expected, tolerance = real.float(), 1e-5 * float(real.abs().max()) + 1e-4
+    else:
+        expected, tolerance = ((real / output.scale).round() + output.zero_point).clamp(0, 255).byte(), 1
+    torch.testing.assert_close(kernel(x), expected, rtol=0, atol=tolerance, msg=lambda m: f"{context}\n{m}")
+
+
+def random_geometry(pick):
+    kind, dims = pick(["linear", "dense", "grouped", "depthwise", "transposed"]), pick([1, 2, 2, 3])
+    if kind == "linear":
+        return Linear(), (pick([1, 3, 33]), pick([1, 7, 301]))
+    groups, inputs, outputs = {
+        "dense": (1, pick([1, 3, 17]), pick([1, 19])),
+        "depthwise": (pick([3, 8, 24]), 1, pick([1, 1, 2])),
+    }.get(kind, (pick([1, 2, 8]), pick([2, 3, 4]), pick([1, 2, 4])))
+    choices = ([1, 2, 3, 5], [1, 2, 3], [0, 1, 4], [1, 1, 2])
+    size, stride, padding, dilation = (tuple(pick(values) for _ in range(dims)) for values in choices)
+    op = Conv(stride, padding, dilation, groups)
+    if kind == "transposed":
+        more = tuple(pick(range(max(pair))) for pair in zip(stride, dilation, strict=True))
+        op = ConvTranspose(stride, padding, more, dilation, groups)
+    elif pick([True, False]):
+        size = (pick([1, 3, 3, 5]),) * dims
+        op = conv(dims, pick([1, 2]), size[0] // 2, 1, groups)
+    return op, (groups * outputs, inputs, *size)
+
+
+def random_input(pick, op, weight):
+    if isinstance(op, Linear):
+        return codes(*pick([(), (1,), (2, 3), (70,)]), weight[1])
+    while True:
+        shape = (pick([1, 3]), weight[1] * op.groups, *(pick([1, 2, 5, 12]) for _ in op.stride))
+        if min(op.output_shape(shape, weight)) > 0:
+            channels_last = codes(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+            return pick([codes(*shape), channels_last, codes(*shape, 2)[..., 1]])
+
+
+@every_engine
+def test_random_products_are_within_one_code_of_exact_arithmetic(engine):
+    pick = random.Random(engine).choice
+    for _ in range(120):
+        op, shape = random_geometry(pick)
+        product, grid = layer(op, shape, pick([63, 63, 127]), pick([0, 3, 128, 255]))
+        if pick(range(6)) == 0:
+            product = replace(product, bias=torch.randint(-(2**30), 2**30, shape[:1], dtype=torch.int32))
+        output = pick([None, grid, grid, grid, Grid(grid.scale * pick([1e-6, 1e-3, 1e9]), pick([0, 255]))])
+        inputs = [random_input(pick, op, shape) for _ in range(2)]
+        kernel = engines.select_kernel(engine, product, output, tuple(inputs[0].shape))
+        for x in inputs:
+            assert_exact(kernel, product, output, x)
+
+
+@every_engine
+@pytest.mark.parametrize("groups", [None, 1, 4, 16])
+@pytest.mark.parametrize("extreme", [127, -128])
+def test_full_range_weights_do_not_saturate(engine, groups, extreme):
+    op, shape = (conv(groups=groups), (16, 16 // groups, 3, 3)) if groups else (Linear(), (16, 16))
+    product, _ = layer(op, shape, zero_point=0)
+    product.weight.fill_(extreme)
+    output = Grid(0.2 * math.prod(shape[1:]), 128)
+    x = torch.full((2, 16, 6, 6)[: len(shape)], 255, dtype=torch.uint8)
+    kernel = engines.select_kernel(engine, product, output, tuple(x.shape))
+    assert kernel.integer == (engine != "reference")
+    assert_exact(kernel, product, output, x)
+
+
+@every_engine
+@pytest.mark.parametrize("width", [2_000, 70_000])
+def test_sums_beyond_float32_and_int32_stay_exact(engine, width):
+    weight, bias = torch.full((1, width), 127, dtype=torch.int8), -min(width * 127 * 255 - 7, 2**30)
+    product = Product(Linear(), weight, torch.ones(1), torch.tensor([bias], dtype=torch.int32), Grid(1.0, 0))
+    output = Grid(1.0 if width == 2_000 else 1e7, 0)
+    kernel = engines.select_kernel(engine, product, output, (1, width))
+    got = kernel(torch.full((1, width), 255, dtype=torch.uint8))
+    assert got.item() == round((width * 127 * 255 + bias) / output.scale)
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("engine", "op", "shape", "float_output", "name"),
+    [
+        ("x86", conv(), (8, 8, 3, 3), False, "x86"),
+        ("fbgemm", conv(groups=8), (8, 1, 3, 3), False, "fbgemm"),
+        ("onednn", Linear(), (8, 8), False, "onednn"),
+        ("x86", conv(), (8, 8, 3, 3), True, "onednn"),
+        ("x86", conv(groups=6), (6, 1, 3, 3), False, "onednn"),
+        ("onednn", conv(groups=2), (12, 6, 3, 3), False, "fbgemm"),
+        ("x86", ConvTranspose((2, 2), (0, 0), (0, 0), (1, 1), 1), (8, 8, 2, 2), False, "x86"),
+        # fbgemm crashes on this one.
+        ("x86", conv(3, padding=2, groups=8), (8, 1, 5, 5, 5), False, "float (no fast kernel"),
+    ],
+)
+def test_the_name_tells_which_backend_runs(engine, op, shape, float_output, name):
+    product, grid = layer(op, shape)
+    output, x = None if float_output else grid, random_input(random.Random(0).choice, op, shape)
+    kernel = engines.select_kernel(engine, product, output, tuple(x.shape))
+    assert kernel.name.startswith(name)
+    assert kernel.integer == ("float" not in name)
+    assert_exact(kernel, product, output, x)
+
+
+@every_engine
+def test_an_empty_batch_gives_an_empty_result(engine):
+    for op, weight, x, y in [
+        (conv(), (4, 3, 3, 3), (0, 3, 5, 5), (0, 4, 5, 5)),
+        (Linear(), (4, 3), (2, 0, 3), (2, 0, 4)),
+    ]:
+        result = engines.select_kernel(engine, *layer(op, weight), x)(codes(*x))
+        assert (result.shape, result.dtype) == (y, torch.uint8)
+
+
+@pytest.mark.parametrize(("shape", "message"), [((1, 4, 5, 5), "3 channels"), ((1, 3, 2, 5), "too small")])
+def test_a_misshapen_input_is_refused(shape, message):
+    kernel = engines.select_kernel("auto", *layer(conv(padding=0), (4, 3, 3, 3)), (1, 3, 5, 5))
+    with pytest.raises(ValueError, match=message):
+        kernel(codes(*shape))
+
+
+def test_an_unknown_engine_is_named_with_the_fix():
+    with pytest.raises(ValueError, match=r"'tpu' is unknown.*engine='auto'"):
+        engines.resolve_engine("tpu")
+
+
+@every_engine
+def test_autocast_changes_nothing(engine):
+    product, _ = layer(conv(), (8, 8, 3, 3))
+    kernel, x = engines.select_kernel(engine, product, None, (1, 8, 5, 5)), codes(1, 8, 5, 5)
+    with torch.autocast("cpu"):
+        under_autocast = kernel(x)
+    assert torch.equal(under_autocast, kernel(x))
+
+
+def test_threads_and_the_global_engine_change_nothing(global_engine):
+    product, output = layer(conv(), (8, 8, 3, 3))
+    x = codes(2, 8, 9, 9)
+
+    def run(engine):
+        y = engines.select_kernel(engine, product, output, tuple(x.shape))(x)
+        return engines.add(engine, x, Grid(0.5, 3), y, Grid(0.25, 100), Grid(1.0, 7))
+
+    expected = [run(engine) for engine in ENGINES] * 4
+    for setting in global_engine.supported_engines:
+        global_engine.engine = setting
+        with ThreadPoolExecutor(4) as pool:
+            assert all(map(torch.equal, pool.map(run, ENGINES * 4), expected))
+        assert global_engine.engine == setting
+
+
+def test_threads_can_share_a_kernel():
+    product, output = layer(conv(), (8, 8, 3, 3))
+    inputs = [codes(1 + n % 3, 8, 5 + n, 9) for n in range(12)]
+    for engine in ENGINES:
+        kernel = engines.select_kernel(engine, product, output, (1, 8, 9, 9))
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(assert_exact, [kernel] * 12, [product] * 12, [output] * 12, inputs))
+
+
+@needs_x86
+@pytest.mark.parametrize("without_quint8", [False, True])
+def test_a_fresh_process_runs_without_warnings_even_once_torch_drops_quint8(without_quint8):
+    script = f"""
+import warnings, torch
+from qat_plugin.inference import engines
+from qat_plugin.inference.engines.interface import Grid, Product
+from qat_plugin.numerics.ops import Linear
+warnings.simplefilter("error")
+if {without_quint8}:
+    del torch.quint8
+grid, x = Grid(1.0, 0), torch.ones(2, 3, dtype=torch.uint8)
+product = Product(Linear(), x.char(), torch.ones(2), torch.ones(2).int(), grid)
+kernel = engines.select_kernel("auto", product, grid, (2, 3))
+print(kernel.name, kernel(x)[0, 0].item(), engines.add("auto", x, grid, x, grid, grid)[0, 0].item())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["onednn" if without_quint8 else "fbgemm", "4", "2"]
+    assert "deprecated" not in done.stderr
+
+
+@pytest.mark.parametrize("engine", ["auto", "reference"])
+@pytest.mark.parametrize("scale", [0.11, 1e-3, 1e-9])
+@pytest.mark.parametrize("shape", [(), (0, 3), (37,), (2, 5, 7, 3)])
+def test_add_is_within_one_code(engine, scale, shape):
+    a, b = codes(*shape), codes(*shape, 2)[..., 1]
+    if len(shape) == 4:
+        a = a.contiguous(memory_format=torch.channels_last)
+    real = (a.double() - 120) * 0.0625 + (b.double() - 3) * 0.03125
+    got = engines.add(engine, a, Grid(0.0625, 120), b, Grid(0.03125, 3), Grid(scale, 50))
+    torch.testing.assert_close(got, ((real / scale).round() + 50).clamp(0, 255).byte(), rtol=0, atol=1)
+    assert got.stride() == a.stride()
+
+
+def test_max_pool_equals_the_float_one():
+    pick = random.Random(0).choice
+    for _ in range(200):
+        size = (pick([1, 2, 3, 5]), pick([1, 2, 3]))
+        padding = tuple(pick(range(n // 2 + 1)) for n in size)
+        settings = (size, pick([None, 1, 2, (3, 2)]), padding, pick([1, 2]), pick([False, True]))
+        x = codes(pick([0, 2]), pick([9, 10, 30]), pick([5, 6, 31]), 3).movedim(-1, 1)
+        expected = F.max_pool2d(x.float(), *settings).clamp(min=0).byte()
+        assert torch.equal(engines.max_pool("auto", x, *settings), expected), settings
+
+
+@pytest.mark.parametrize("grid", [Grid(0.25, 0), Grid(0.1, 127), Grid(0.037, 8, 1, 15), Grid(3.0, 255)])
+def test_quantize_and_dequantize_follow_onnx(grid):
+    ties = (torch.arange(-300, 300) + 0.5) * grid.scale
+    x = torch.cat(
+        [ties, torch.randn(996) * 50 * grid.scale, torch.tensor([1e30, -1e30, math.inf, -math.inf])]
+    )
+    x = x.view(2, 10, 10, 8).movedim(-1, 1)
+    scale = np.float32(grid.scale)
+    expected = np.clip(np.rint(x.numpy() / scale) + grid.zero_point, grid.low, grid.high)
+    got = engines.quantize(x, grid)
+    assert (got.dtype, got.stride()) == (torch.uint8, x.stride())
+    np.testing.assert_array_equal(got, expected)
+    np.testing.assert_array_equal(engines.dequantize(got, grid), (expected - grid.zero_point) * scale)
+
+
+@needs_x86
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "block_size", "low", "high", "decibels"),
+    [
+        ((48, 192), 32, -8, 7, 46),
+        ((48, 192), 192, 0, 15, 46),
+        ((64, 128), 64, -2, 1, 46),
+        ((21, 96), 32, -8, 7, 110),
+        ((48, 96), 16, -8, 7, 110),
+        ((40, 150), 150, -128, 127, 110),
+    ],
+)
+def test_weight_kernels_match_the_dequantized_weight(affine, shape, block_size, low, high, decibels):
+    weight = torch.randint(low, high + 1, shape, dtype=torch.int8)
+    scale = torch.rand(shape[0], shape[1] // block_size) + 0.1
+    zero_point = torch.randint(low, high + 1, scale.shape).float() * affine
+    real = (weight.double().unflatten(1, (-1, block_size)) - zero_point[..., None]) * scale[..., None]
+    bits = (high - low).bit_length()
+    kernel = engines.select_weight_kernel(
+        "auto", weight, scale, zero_point if affine else None, block_size, bits
+    )
+    assert ("bfloat16" in kernel.name) == (decibels < 100)
+    assert kernel(torch.empty(0, shape[1])).shape == (0, shape[0])
+    for rows in (1, 5):
+        x = torch.randn(shape[1], rows).T
+        got, expected = kernel(x), x.double() @ real.flatten(1).T
+        assert got.dtype == torch.float32
+        assert 20 * math.log10(expected.norm() / (got - expected).norm()) > decibels
+
+
+@needs_x86
+@pytest.mark.parametrize("engine", ["auto", "x86", "onednn"])
+@pytest.mark.parametrize("limit", [63, 127])
+def test_the_dynamic_kernel_applies_each_rows_scale_and_zero_point(engine, limit):
+    product, _ = layer(Linear(), (33, 300), limit)
+    x, scale, zero_point = codes(7, 300), torch.rand(7, 1), codes(7, 1).float()
+    kernel = engines.select_dynamic_kernel(engine, product.weight, product.weight_scale)
+    expected = (x.double() - zero_point) @ product.weight.double().T * product.weight_scale * scale
+    torch.testing.assert_close(kernel(x, scale, zero_point), expected.float(), rtol=1e-5, atol=1e-3)
+
+
+def test_the_reference_engine_has_no_language_model_kernels():
+    weight, scale = torch.ones(16, 32, dtype=torch.int8), torch.ones(16, 1)
+    assert engines.select_weight_kernel("reference", weight, scale, None, 32, 4) is None
+    assert engines.select_dynamic_kernel("reference", weight, scale[:, 0]) is None
