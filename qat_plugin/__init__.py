@@ -1,0 +1,30 @@
+"""Quantization-aware training for PyTorch Lightning: one callback, and a real integer model."""
+
+from qat_plugin import functional
+from qat_plugin.config.qparams import EMA, MSE, Dynamic, Fixed, Learned, MinMax, Percentile
+from qat_plugin.config.rules import Rule
+from qat_plugin.config.schedule import Schedule
+from qat_plugin.config.specs import QuantSpec, Scheme
+from qat_plugin.export.saved import load_quantized, save_quantized
+from qat_plugin.inference.convert import convert
+from qat_plugin.training.prepare import calibrate, prepare
+
+__all__ = [
+    "EMA",
+    "MSE",
+    "Dynamic",
+    "Fixed",
+    "Learned",
+    "MinMax",
+    "Percentile",
+    "QuantSpec",
+    "Rule",
+    "Schedule",
+    "Scheme",
+    "calibrate",
+    "convert",
+    "functional",
+    "load_quantized",
+    "prepare",
+    "save_quantized",
+]

@@ -1,0 +1,53 @@
+"""The named schemes."""
+
+from qat_plugin.config.qparams import EMA, Dynamic, Learned, MinMax
+from qat_plugin.config.specs import QuantSpec, Scheme
+
+_W8 = QuantSpec("int8", qparams=MinMax(), granularity="channel", narrow_range=True)
+_W4 = QuantSpec("int4", qparams=Learned(), granularity="channel")
+_W2 = QuantSpec("int2", qparams=Learned(), granularity="channel")
+_W4_BLOCKS = QuantSpec("int4", qparams=MinMax(), granularity="block", block_size=32)
+
+A8 = QuantSpec("uint8", qparams=EMA(), symmetric=False)
+_A4 = QuantSpec("uint4", qparams=Learned(), symmetric=False)
+_A2 = QuantSpec("uint2", qparams=Learned(), symmetric=False)
+_A8_DYNAMIC = QuantSpec("int8", qparams=Dynamic(), granularity="token", symmetric=False)
+
+
+def _float4(block_size: int, scale_format: str) -> Scheme:
+    weight, activation = (
+        QuantSpec(
+            "float4e2m1",
+            qparams=qparams,
+            granularity="block",
+            block_size=block_size,
+            scale_format=scale_format,
+        )
+        for qparams in (MinMax(), Dynamic())
+    )
+    return Scheme(weight, activation)
+
+
+PRESETS = {
+    "w8a8": Scheme(_W8, A8),
+    "w4a8": Scheme(_W4, A8),
+    "w4a4": Scheme(_W4, _A4),
+    "w2a2": Scheme(_W2, _A2),
+    "w8a8-dynamic": Scheme(_W8, _A8_DYNAMIC),
+    "w4a8-dynamic": Scheme(_W4_BLOCKS, _A8_DYNAMIC),
+    "w4": Scheme(_W4_BLOCKS, None),
+    "fp8": Scheme(
+        QuantSpec("float8e4m3fn", qparams=MinMax(), granularity="channel"),
+        QuantSpec("float8e4m3fn", qparams=EMA()),
+    ),
+    "mxfp4": _float4(32, "e8m0"),
+    "nvfp4": _float4(16, "e4m3"),
+}
+
+
+def resolve_scheme(scheme: Scheme | str) -> Scheme:
+    if isinstance(scheme, Scheme):
+        return scheme
+    if not isinstance(scheme, str) or scheme.lower() not in PRESETS:
+        raise ValueError(f"Unknown scheme {scheme!r}; use a Scheme or one of {', '.join(PRESETS)}.")
+    return PRESETS[scheme.lower()]

@@ -1,0 +1,75 @@
+"""Where a quantizer's scale and zero point come from."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MinMax:
+    """The smallest and largest value: of every training batch so far, or of a weight as it is now."""
+
+
+@dataclass(frozen=True)
+class EMA:
+    """A moving average of each step's smallest and largest value. On a weight it equals `MinMax`."""
+
+    decay: float = 0.99
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.decay < 1:
+            raise ValueError(f"EMA's decay is {self.decay!r}; give a number from 0 to below 1, such as 0.99.")
+
+
+@dataclass(frozen=True)
+class Percentile:
+    """The range from the `100 - q`th to the `q`th percentile, averaged over steps."""
+
+    q: float = 99.99
+
+    def __post_init__(self) -> None:
+        if not 50 < self.q <= 100:
+            raise ValueError(f"Percentile's q is {self.q!r}; give a percentage above 50, such as 99.9.")
+
+
+@dataclass(frozen=True)
+class MSE:
+    """The range with the least squared quantization error, averaged over steps."""
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """The smallest and largest value of each tensor as it arrives, in deployment too."""
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A given scale and zero point."""
+
+    scale: float
+    zero_point: int = 0
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.scale) and self.scale > 0):
+            raise ValueError(f"Fixed's scale is {self.scale!r}; give a finite number above 0.")
+        if self.zero_point != int(self.zero_point):
+            raise ValueError(f"Fixed's zero_point is {self.zero_point!r}; give a whole number.")
+
+
+Observed = MinMax | EMA | Percentile | MSE
+
+
+@dataclass(frozen=True)
+class Learned:
+    """Set by `init` in calibration, then trained by gradient. `lr` is the relative change a step."""
+
+    init: Observed = MSE()
+    lr: float = 3e-3
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.init, Observed):
+            raise TypeError(f"Learned's init is {self.init!r}; give MinMax(), EMA(), Percentile() or MSE().")
+        if not 0 < self.lr < 1:
+            raise ValueError(f"Learned's lr is {self.lr!r}; give a number between 0 and 1, such as 0.003.")
+
+
+QParams = MinMax | EMA | Percentile | MSE | Dynamic | Fixed | Learned

@@ -1,0 +1,58 @@
+"""Choosing a scheme for some layers by name and type."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from qat_plugin.config.presets import resolve_scheme
+from qat_plugin.config.specs import Scheme
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Gives some layers their own scheme. Of several rules, the first that matches a layer wins.
+
+    Args:
+        pattern: A glob on the names in `named_modules()`. A match on a container covers its children.
+        scheme: A scheme, a preset's name, or `None` to stay float.
+        layer_type: Match only modules of this type, and their children.
+    """
+
+    pattern: str
+    scheme: str | Scheme | None
+    _: KW_ONLY
+    layer_type: type[nn.Module] | tuple[type[nn.Module], ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, str):
+            raise TypeError(
+                f"A rule's pattern is {self.pattern!r}; give a module's name or a glob: '*.head'."
+            )
+        types = self.layer_type if isinstance(self.layer_type, tuple) else (self.layer_type,)
+        if self.layer_type is not None and not all(isinstance(kind, type) for kind in types):
+            raise TypeError(f"layer_type is {self.layer_type!r}; give a class, such as torch.nn.Linear.")
+        if self.scheme is not None:
+            resolve_scheme(self.scheme)
+
+    def covers(self, name: str, modules: dict[str, nn.Module]) -> bool:
+        """Whether the module `name` of `modules`, or a container of it, matches both pattern and type."""
+        return any(fnmatchcase(outer, self.pattern) for outer in lineage(name)) and (
+            self.layer_type is None
+            or any(isinstance(modules.get(outer), self.layer_type) for outer in lineage(name))
+        )
+
+
+def check_rules(rules: Sequence[Rule]) -> tuple[Rule, ...]:
+    if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
+        raise TypeError(f"rules is {rules!r}; give a list of rules, such as [Rule('*.head', None)].")
+    return tuple(rules)
+
+
+def lineage(name: str) -> Iterator[str]:
+    """Yield a module's name and then those of its containers: 'a.b', 'a', ''."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""

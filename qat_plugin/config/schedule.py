@@ -1,0 +1,140 @@
+"""When each phase of quantization-aware training begins."""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+_MOST_CALIBRATION_STEPS = 8
+_MARK = re.compile(r"(\d+(?:\.\d+)?)\s*(ep|%)", re.IGNORECASE)
+
+
+class Phase(IntEnum):
+    FLOAT = 0
+    CALIBRATE = 1
+    FAKE_QUANT = 2
+    BN_FROZEN = 3
+    QPARAMS_FROZEN = 4
+
+
+class Time(NamedTuple):
+    """A point or span of a run on both its clocks; they part when a batch steps several optimizers."""
+
+    steps: float
+    epochs: float
+
+    def reached(self, mark: "Time") -> bool:
+        return self.steps >= mark.steps - 1e-9 or self.epochs >= mark.epochs - 1e-9
+
+    def since(self, origin: "Time") -> "Time":
+        return Time(self.steps - origin.steps, self.epochs - origin.epochs)
+
+    def in_steps(self, steps_per_epoch: float) -> float:
+        return min(self.steps, self.epochs * steps_per_epoch if self.epochs else 0)
+
+
+NEVER = Time(math.inf, math.inf)
+
+
+class _Default(str):
+    """A mark that the user did not write, and that therefore gives way to those they did."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When each phase begins: a count of optimizer steps, `"2ep"`, `"60%"` of the run, or `None` for never.
+
+    Args:
+        start: Fake quantization. Calibration takes the few steps before, or the run's first ones.
+        freeze_bn: BatchNorm's running statistics stop moving.
+        freeze_qparams: Scales and zero points stop moving, those of weights too.
+    """
+
+    start: int | str | None = 0
+    freeze_bn: int | str | None = _Default("60%")
+    freeze_qparams: int | str | None = _Default("80%")
+
+    def __post_init__(self) -> None:
+        marks = {key: _parse(key, mark) for key, mark in self._written().items()}
+        for (first, (a, unit)), (second, (b, other_unit)) in itertools.combinations(marks.items(), 2):
+            if unit == other_unit and a > b:
+                raise self._out_of_order(first, second)
+
+    def resolve(self, length: Time, steps_per_epoch: float) -> "Timeline":
+        """Place the marks in a run of this length. Whatever is unknown or unlimited is `inf`."""
+        times = {key: _place(key, mark, length) for key, mark in vars(self).items()}
+        steps = {key: time.in_steps(steps_per_epoch) for key, time in times.items()}
+        for first, second in itertools.combinations(self._written(), 2):
+            if math.inf > steps[first] > steps[second] + 1e-9:
+                where = f" In this run they fall on steps {steps[first]:.0f} and {steps[second]:.0f}."
+                raise self._out_of_order(first, second, where)
+        if isinstance(self.freeze_bn, _Default) and steps["freeze_bn"] > steps["freeze_qparams"]:
+            times["freeze_bn"] = times["freeze_qparams"]
+        if self.freeze_bn is not None and steps["freeze_qparams"] < times["freeze_bn"].in_steps(
+            steps_per_epoch
+        ):
+            times["freeze_qparams"] = times["freeze_bn"]
+        room = min(steps_per_epoch, length.steps, steps["freeze_bn"], steps["freeze_qparams"])
+        calibration_steps = int(max(1, min(_MOST_CALIBRATION_STEPS, room / 4)))
+        return Timeline(**times, calibration_steps=calibration_steps, steps_per_epoch=steps_per_epoch)
+
+    def _written(self) -> dict[str, int | str]:
+        return {key: mark for key, mark in vars(self).items() if not isinstance(mark, _Default | None)}
+
+    def _out_of_order(self, first: str, second: str, detail: str = "") -> ValueError:
+        return ValueError(
+            f"The schedule is out of order: {second}={getattr(self, second)!r} comes before "
+            f"{first}={getattr(self, first)!r}.{detail} Keep start <= freeze_bn <= freeze_qparams."
+        )
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A schedule placed in one run."""
+
+    start: Time
+    freeze_bn: Time
+    freeze_qparams: Time
+    calibration_steps: int
+    steps_per_epoch: float
+
+    def phase(self, now: Time, observed_steps: int) -> Phase:
+        """The phase of the step that begins at `now`, when ranges have been seen on `observed_steps`."""
+        lead = self.calibration_steps
+        if not Time(now.steps + lead, now.epochs + lead / self.steps_per_epoch).reached(self.start):
+            return Phase.FLOAT
+        if observed_steps < lead or not now.reached(self.start):
+            return Phase.CALIBRATE
+        if now.reached(self.freeze_qparams):
+            return Phase.QPARAMS_FROZEN
+        return Phase.BN_FROZEN if now.reached(self.freeze_bn) else Phase.FAKE_QUANT
+
+
+def _parse(key: str, mark: object) -> tuple[float, str]:
+    if isinstance(mark, int) and not isinstance(mark, bool) and mark >= 0:
+        return mark, "steps"
+    match = _MARK.fullmatch(mark.strip()) if isinstance(mark, str) else None
+    if match is None or (match[2] == "%" and float(match[1]) > 100):
+        raise ValueError(
+            f"Schedule's {key} is {mark!r}; give a count of optimizer steps (500), epochs ('2ep'), "
+            "a share of the run ('60%'), or None for never."
+        )
+    return float(match[1]), match[2].lower()
+
+
+def _place(key: str, mark: int | str | None, length: Time) -> Time:
+    if mark is None:
+        return NEVER
+    amount, unit = _parse(key, mark)
+    if unit == "steps" or amount == 0:
+        return Time(amount, math.inf)
+    if unit == "ep":
+        return Time(math.inf, amount)
+    if length == NEVER:
+        raise ValueError(
+            f"Schedule's {key} is {mark!r}, but the run has no end to take a percentage of. Set the Trainer's "
+            "max_steps or max_epochs, or count in steps or epochs: Schedule(0, '6ep', '8ep')."
+        )
+    return Time(length.steps * amount / 100, length.epochs * amount / 100)

@@ -1,0 +1,124 @@
+"""How one tensor, and one layer, is quantized."""
+
+import dataclasses
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, get_args
+
+from qat_plugin.config.qparams import Dynamic, Fixed, QParams
+from qat_plugin.numerics.formats import Format, get_format
+from qat_plugin.numerics.scales import SCALE_FORMATS
+
+GRANULARITIES = ("tensor", "channel", "token", "block")
+
+
+@dataclass(frozen=True)
+class QuantSpec:
+    """How one tensor is quantized.
+
+    Args:
+        format: `intN` or `uintN` from 2 to 16 bits, or one of ONNX's small float types in lower case.
+        qparams: Where the scale and zero point come from, such as `MinMax()`.
+        granularity: One scale for each `tensor`, `channel`, `token` or `block`.
+        block_size: Values in a block, counted along the dimension that the layer sums over.
+        symmetric: False adds a zero point, so that the codes cover just the observed range.
+        narrow_range: Leave out a signed integer's most negative code.
+        scale_format: The number format that scales are rounded to and stored in.
+    """
+
+    format: str
+    _: KW_ONLY
+    qparams: QParams
+    granularity: str = "tensor"
+    block_size: int | None = None
+    symmetric: bool = True
+    narrow_range: bool = False
+    scale_format: str = "float32"
+
+    def __post_init__(self) -> None:
+        fmt = get_format(self.format)
+        if not isinstance(self.qparams, QParams):
+            names = ", ".join(f"{kind.__name__}()" for kind in get_args(QParams))
+            raise TypeError(f"qparams is {self.qparams!r}; give one of {names}.")
+        for key, choices in (("granularity", GRANULARITIES), ("scale_format", SCALE_FORMATS)):
+            if getattr(self, key) not in choices:
+                raise ValueError(f"Unknown {key} {getattr(self, key)!r}; use one of {', '.join(choices)}.")
+        if self.granularity == "block" and not (isinstance(self.block_size, int) and self.block_size > 0):
+            raise ValueError(f"block_size is {self.block_size!r}; blocks need a size, such as block_size=32.")
+        if self.granularity != "block" and self.block_size is not None:
+            raise ValueError(f"block_size={self.block_size} needs granularity='block'.")
+        if fmt.is_float and not self.symmetric:
+            raise ValueError(f"{self.format} has no zero point; use symmetric=True.")
+        if self.narrow_range and (fmt.is_float or not fmt.signed):
+            raise ValueError(f"narrow_range is for signed integers; leave it out for {self.format}.")
+        if isinstance(self.qparams, Fixed):
+            low, high = (0, 0) if fmt.is_float else (self.codes.min, self.codes.max)
+            if not low <= self.qparams.zero_point <= high:
+                raise ValueError(
+                    f"zero_point {self.qparams.zero_point} is no {self.format} code; use {low} to {high}."
+                )
+
+    @property
+    def codes(self) -> Format:
+        """The format, narrowed if asked."""
+        fmt = get_format(self.format)
+        return dataclasses.replace(fmt, min=-fmt.max) if self.narrow_range else fmt
+
+    @property
+    def has_zero_point(self) -> bool:
+        shifted = isinstance(self.qparams, Fixed) and self.qparams.zero_point != 0
+        return shifted or not self.symmetric or not self.codes.signed
+
+    @property
+    def fits_uint8_kernels(self) -> bool:
+        """Whether an activation of this spec can travel between layers as uint8 codes."""
+        static = not isinstance(self.qparams, Dynamic) and self.granularity == "tensor"
+        return static and not self.codes.is_float and self.codes.bits <= 8
+
+    def __str__(self) -> str:
+        tiles = f"block{self.block_size}" if self.block_size else self.granularity
+        scales = [] if self.scale_format == "float32" else [f"{self.scale_format}-scaled"]
+        return " ".join([self.format, tiles, *scales, type(self.qparams).__name__])
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a layer's weight and its input are quantized. `None` leaves either in float."""
+
+    weight: QuantSpec | None
+    activation: QuantSpec | None
+
+    def __post_init__(self) -> None:
+        for role, spec in (("weight", self.weight), ("activation", self.activation)):
+            if not isinstance(spec, QuantSpec | None):
+                raise TypeError(f"A scheme's {role} is {spec!r}; give a QuantSpec or None.")
+        if self.weight and self.weight.granularity == "token":
+            raise ValueError("A weight has no tokens; use granularity='channel'.")
+        spec = self.activation
+        if spec and spec.granularity in ("token", "block") and not isinstance(spec.qparams, Dynamic):
+            raise ValueError(
+                f"An activation's {spec.granularity}s differ from batch to batch, so {spec.qparams!r} "
+                "cannot keep a scale for each; use qparams=Dynamic()."
+            )
+
+    def __str__(self) -> str:
+        return f"(weights {self.weight or 'float'}, activations {self.activation or 'float'})"
+
+
+def spec_to_data(spec: QuantSpec | None) -> dict[str, Any] | None:
+    """Return a spec as the plain data that checkpoints and saved models hold."""
+    return None if spec is None else {**vars(spec), "qparams": _qparams_to_data(spec.qparams)}
+
+
+def spec_from_data(data: dict[str, Any] | None) -> QuantSpec | None:
+    return None if data is None else QuantSpec(**{**data, "qparams": _qparams_from_data(data["qparams"])})
+
+
+def _qparams_to_data(qparams: QParams) -> dict[str, Any]:
+    fields = {k: _qparams_to_data(v) if isinstance(v, QParams) else v for k, v in vars(qparams).items()}
+    return {"kind": type(qparams).__name__, **fields}
+
+
+def _qparams_from_data(data: dict[str, Any]) -> QParams:
+    kinds = {kind.__name__: kind for kind in get_args(QParams)}
+    fields = {k: _qparams_from_data(v) if isinstance(v, dict) else v for k, v in data.items() if k != "kind"}
+    return kinds[data["kind"]](**fields)

@@ -1,0 +1,214 @@
+"""An integer model on disk: bit-packed safetensors, and versioned JSON that says what they are."""
+
+import hashlib
+import json
+import os
+from typing import Any, TypeVar, cast
+
+import safetensors.torch
+import torch
+from fsspec.core import url_to_fs
+from torch import Tensor, nn
+
+from qat_plugin.config.engines import engine_limits
+from qat_plugin.config.specs import QuantSpec, spec_from_data, spec_to_data
+from qat_plugin.export.files import write_atomically
+from qat_plugin.inference import engines
+from qat_plugin.inference.assemble import Parts, assemble, child_name
+from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
+from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
+from qat_plugin.inference.unit import IntegerUnit
+from qat_plugin.training import tree
+from qat_plugin.training.folding import is_foldable
+from qat_plugin.training.layers import kind_of
+from qat_plugin.training.slots import Slot
+from qat_plugin.training.snapshot import check_version, damage_reported
+from qat_plugin.training.swapping import evaluating
+
+VERSION = 1
+DESCRIPTION, TENSORS = "model.json", "model.safetensors"
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
+    """Write a converted model into `directory`, which may be any path or URL that fsspec opens."""
+    if not tree.is_converted(model):
+        raise ValueError(
+            f"This {type(model).__name__} is not converted. Save convert(model), or qat.quantized_model."
+        )
+    tensors, aliases, seen = {}, {}, {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"The state_dict's entry {key!r} is no tensor, and a saved model holds nothing else."
+            )
+        if (first := seen.setdefault(id(tensor), key)) != key:
+            aliases[key] = first
+        else:
+            # safetensors refuses tensors that share memory.
+            shared = tensor.untyped_storage().nbytes() != tensor.nbytes
+            tensors[key] = tensor.detach().to("cpu", copy=shared).contiguous()
+    data = safetensors.torch.save(tensors)
+    description = {
+        "version": VERSION,
+        "sha256": hashlib.sha256(data).hexdigest(),
+        **_describe(model),
+        "aliases": aliases,
+    }
+    write_atomically(os.path.join(directory, TENSORS), data)
+    write_atomically(os.path.join(directory, DESCRIPTION), json.dumps(description).encode())
+
+
+def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
+    """Return the integer model saved in `directory`. `model` is a fresh float one, and is left as it is."""
+    if tree.is_prepared(model) or tree.is_converted(model):
+        raise ValueError(f"This {type(model).__name__} is quantized already; pass a fresh float one.")
+    description, tensors = _read(directory)
+    with (
+        damage_reported(os.path.join(directory, DESCRIPTION)),
+        evaluating(model),
+        torch.inference_mode(False),
+    ):
+        tensors |= {key: tensors[first] for key, first in description["aliases"].items()}
+        result = assemble(model, _Loader(model, description, tensors).parts())
+    expected = result.state_dict(keep_vars=True)
+    for key in {**expected, **tensors}:
+        saved, wanted = (tuple(side[key].shape) if key in side else "missing" for side in (tensors, expected))
+        if saved != wanted:
+            raise _misfit(f"the tensor {key!r} is {saved} in the file, and {wanted} in the model")
+    result.load_state_dict(tensors)
+    return cast(Model, result)
+
+
+def _describe(model: nn.Module) -> dict[str, Any]:
+    names = {module: name for name, module in tree.named_modules(model).items()}
+    specs: dict[QuantSpec, int] = {}
+
+    def index(spec: QuantSpec | None) -> int | None:
+        return None if spec is None else specs.setdefault(spec, len(specs))
+
+    attachments = {name: attached for name, _, attached in tree.attachments(model)}
+    layers = {
+        name: {
+            key: {
+                "shape": unit.packed and unit.packed.shape,
+                "weight": index(unit.scheme.weight),
+                "input": index(unit.scheme.activation),
+                "norm": names.get(unit.norm),
+                "feeds_codes": unit.feeds_codes,
+            }
+            for key, unit in attached.units.items()
+        }
+        for name, attached in attachments.items()
+        if attached.units
+    }
+    return {
+        "engine": next(attached.engine for attached in attachments.values() if attached.engine),
+        "layers": layers,
+        "outputs": {name: index(it.output.spec) for name, it in attachments.items() if it.output},
+        "float": {name: it.float_reason for name, it in attachments.items() if it.float_reason},
+        "specs": [spec_to_data(spec) for spec in specs],
+    }
+
+
+def _read(directory: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    files, root = url_to_fs(os.fspath(directory))
+    for name in (DESCRIPTION, TENSORS):
+        if not files.isfile(f"{root}/{name}"):
+            raise FileNotFoundError(
+                f"{os.fspath(directory)} holds no {name}. Name a folder that save_quantized wrote."
+            )
+    try:
+        description = json.loads(files.cat_file(f"{root}/{DESCRIPTION}"))
+    except ValueError as error:
+        raise ValueError(
+            f"{root}/{DESCRIPTION} is truncated or damaged ({error}). Restore it from a copy."
+        ) from error
+    check_version(description, VERSION, f"saved model in {root}")
+    data = files.cat_file(f"{root}/{TENSORS}")
+    if hashlib.sha256(data).hexdigest() != description.get("sha256"):
+        raise ValueError(
+            f"{root}/{TENSORS} is truncated, damaged or from another save: its checksum is not the one in "
+            f"{DESCRIPTION}. Copy both files again."
+        )
+    with torch.inference_mode(False):
+        return description, safetensors.torch.load(data)
+
+
+class _Loader:
+    """Builds each part from the model's own shapes, and takes from the file only tensors that fit them."""
+
+    def __init__(self, model: nn.Module, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.modules, self.description, self.tensors = tree.named_modules(model), description, tensors
+        self.specs = [spec_from_data(data) for data in description["specs"]]
+        self.engine = engine_limits(description["engine"]).engine
+        engines.resolve_engine(self.engine)
+
+    def parts(self) -> Parts:
+        parts = Parts(
+            self.engine,
+            float_reasons={n: r for n, r in self.description["float"].items() if n in self.modules},
+        )
+        for name, entries in self.description["layers"].items():
+            layer = self._module(name)
+            kind = kind_of(layer)
+            slots = {slot.key: slot for slot in kind.slots(layer)} if kind else {}
+            if slots.keys() != entries.keys():
+                raise _misfit(
+                    f"{name!r} is a quantized layer in the file, and a {type(layer).__name__} in the model"
+                )
+            for key, entry in entries.items():
+                unit = parts.units.setdefault(name, {})[key] = self._unit(name, layer, slots[key], entry)
+                if (norm := entry["norm"]) is not None:
+                    if not is_foldable(self._module(norm)):
+                        raise _misfit(f"{norm!r} is a BatchNorm in the file, and not in the model")
+                    layout = dict.fromkeys(("gain", "shift"), slots[key].shape(layer)[:1])
+                    unit.fold(parts.norms.setdefault(norm, FoldedNorm(self._take(norm, layout))))
+        for name, index in self.description["outputs"].items():
+            self._module(name)
+            qparams = self._take(name, {OutputQuantizer.BUFFER: (2,)})[OutputQuantizer.BUFFER]
+            parts.outputs[name] = (self.specs[index], qparams)
+        return parts
+
+    def _unit(self, name: str, layer: nn.Module, slot: Slot, entry: dict[str, Any]) -> IntegerUnit:
+        shape, prefix = slot.shape(layer), f"{name}.{child_name(slot.key)}"
+        packed = input = None
+        if entry["weight"] is not None:
+            if tuple(entry["shape"]) != shape:
+                raise _misfit(
+                    f"the weight of {name!r} is {tuple(entry['shape'])} in the file, and {shape} in the model"
+                )
+            spec = self.specs[entry["weight"]]
+            packed = PackedWeight(
+                spec, shape, self._take(f"{prefix}.packed", PackedWeight.layout(spec, shape))
+            )
+        if entry["input"] is not None:
+            spec = self.specs[entry["input"]]
+            layout = FrozenQuantizer.layout(spec, shape[1] * slot.groups)
+            input = FrozenQuantizer(spec, slot.input_axis or -1, self._take(f"{prefix}.input", layout))
+        dtype = getattr(layer, slot.weight).dtype
+        unit_name = tree.unit_name(name, slot.key)
+        return IntegerUnit(
+            unit_name, slot, packed, input, engine=self.engine, dtype=dtype, feeds_codes=entry["feeds_codes"]
+        )
+
+    def _module(self, name: str) -> nn.Module:
+        if name not in self.modules:
+            raise _misfit(f"the file has a module {name!r} that the model lacks")
+        return self.modules[name]
+
+    def _take(self, prefix: str, layout: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        taken = {key: self.tensors[f"{prefix}.{key}".lstrip(".")] for key in layout}
+        for key, shape in layout.items():
+            if taken[key].shape != shape:
+                raise _misfit(
+                    f"'{prefix}.{key}' is {tuple(taken[key].shape)} in the file, and {shape} in the model"
+                )
+        return taken
+
+
+def _misfit(difference: str) -> ValueError:
+    return ValueError(
+        f"The saved model does not fit this one: {difference}. Pass the model that was trained."
+    )

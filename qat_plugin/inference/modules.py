@@ -1,0 +1,96 @@
+"""What stands in a converted model where a BatchNorm, a weight or an output quantizer was."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.inference.scope import hand_on
+from qat_plugin.inference.stored import Frozen, to_grid
+from qat_plugin.inference.tensor import IntegerTensor, describe, value_of
+from qat_plugin.inference.values import Codes, Computed, LayerOutput
+from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.numerics.tiling import Tiling
+
+
+class FoldedNorm(Frozen):
+    """What is left of a BatchNorm. It folds into its own layer's kernel, and scales anything else in float."""
+
+    gain: Tensor
+    shift: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        value = x.value if isinstance(x, IntegerTensor) else None
+        if isinstance(value, LayerOutput) and not value.folded and value.unit.folds(self, len(x.dims)):  # type: ignore[attr-defined]
+            return hand_on(x.like(value._replace(folded=True)))  # type: ignore[attr-defined]
+        shape = (-1, *[1] * (x.ndim - 2))
+        return x * self.gain.view(shape).to(x.dtype) + self.shift.view(shape).to(x.dtype)
+
+
+class IntegerLayer(nn.Module):
+    """A mixin for converted layers, whose float weights are gone: reading one unpacks it."""
+
+    prefix = "Integer"
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            units = [
+                unit
+                for unit in getattr(vars(self).get("_qat"), "units", {}).values()
+                if unit.slot.weight == name
+            ]
+            if not units:
+                raise
+
+        def unpack() -> Tensor:
+            return units[0].slot.as_stored(torch.cat([unit.weight(self) for unit in units]))
+
+        first = units[0]
+        if not first.packed.codes.is_cpu:
+            return unpack()
+        shape = first.slot.as_stored(
+            torch.empty(first.packed.shape[0] * len(units), *first.packed.shape[1:], device="meta")
+        ).shape
+        return IntegerTensor.of(Computed(unpack), shape, first.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for unit in vars(self)["_qat"].units.values():
+            unit.dtype = fn(torch.empty(0, dtype=unit.dtype)).dtype
+        return super()._apply(fn, recurse)
+
+
+class OutputQuantizer:
+    """A forward hook that turns a module's output into codes.
+
+    It cannot be a child, since a Sequential would call it, so its qparams are a buffer of the module. They
+    are held as the bits of two float32s, which keeps `.half()` from rounding them.
+    """
+
+    BUFFER = "output_qparams"
+
+    def __init__(self, spec: QuantSpec, engine: str) -> None:
+        self.spec, self.engine = spec, engine
+
+    @staticmethod
+    def encode(scale: Tensor, zero_point: Tensor | None) -> Tensor:
+        pair = [float(scale.detach()), 0 if zero_point is None else float(zero_point.detach())]
+        return torch.tensor(pair, dtype=torch.float32).view(torch.int32)
+
+    def qparams(self, module: nn.Module) -> Tensor:
+        """The scale and the zero point."""
+        return module.get_buffer(self.BUFFER).view(torch.float32)
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if not isinstance(output, IntegerTensor):
+            if not (isinstance(output, Tensor) and output.is_floating_point()):
+                return output
+            if not output.is_cpu:
+                return fake_quantize(output, *self.qparams(module).unbind(), self.spec.codes, Tiling())  # type: ignore[call-arg]
+        grid = to_grid(self.spec, *self.qparams(module).tolist())
+        return hand_on(
+            IntegerTensor.of(Codes(value_of(output).codes(grid), grid, self.engine), *describe(output))
+        )

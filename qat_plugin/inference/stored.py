@@ -1,0 +1,144 @@
+"""The state of a converted model: packed weights and frozen activation quantizers."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.qparams import Dynamic
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.inference.engines.interface import Grid
+from qat_plugin.numerics.arithmetic import dequantize
+from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.numerics.formats import get_format
+from qat_plugin.numerics.packing import pack, packed_size, unpack
+from qat_plugin.numerics.scales import decode_scale, encode_scale, qparams_from_range
+from qat_plugin.training.quantizer import Qparams, activation_tiling, tiled_shape, weight_tiling
+
+
+class Frozen(nn.Module):
+    """Buffers whose dtypes are part of their meaning, and a cache of what is derived from them."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.cache: dict[Any, Any] = {}
+        for key, tensor in tensors.items():
+            self.register_buffer(key, tensor)
+        self.eval()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to(device)`, and ignore `.half()`."""
+        self.cache.clear()
+        return super()._apply(
+            lambda tensor: tensor.to(fn(torch.empty(0, device=tensor.device)).device), recurse
+        )
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.cache.clear()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "cache": {}}
+
+
+class PackedWeight(Frozen):
+    """A weight of shape [out, in, ...] as bit-packed codes with their scales."""
+
+    codes: Tensor
+    scale: Tensor
+
+    def __init__(self, spec: QuantSpec, shape: tuple[int, ...], tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self.spec, self.shape = spec, shape
+        self.format, self.tiling = get_format(spec.format), weight_tiling(spec)
+
+    @classmethod
+    def encode(cls, spec: QuantSpec, shape: tuple[int, ...], codes: Tensor, qparams: Qparams) -> Self:
+        fmt, (scale, zero_point) = get_format(spec.format), qparams
+        tensors = {
+            "codes": pack(codes.cpu().contiguous(), fmt),
+            **encode_scale(scale.cpu(), spec.scale_format),
+        }
+        if zero_point is not None:
+            tensors["zero_point"] = pack(zero_point.detach().cpu().to(fmt.dtype), fmt)
+        return cls(spec, shape, tensors)
+
+    @staticmethod
+    def layout(spec: QuantSpec, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor that stores such a weight."""
+        fmt, scales = get_format(spec.format), weight_tiling(spec).scale_shape(tiled_shape(shape, spec))
+        shapes = {"codes": (packed_size(fmt, math.prod(shape)),), "scale": tuple(scales)}
+        if spec.scale_format == "e4m3":
+            shapes["tensor_scale"] = ()
+        if spec.has_zero_point:
+            shapes["zero_point"] = (packed_size(fmt, math.prod(scales)),)
+        return shapes
+
+    def unpacked(self) -> Tensor:
+        """The codes, one for each element, in the weight's `tiled_shape`."""
+        return unpack(self.codes, self.format, tiled_shape(self.shape, self.spec))
+
+    def qparams(self) -> Qparams:
+        scale = decode_scale(dict(self.named_buffers()), self.spec.scale_format)
+        zero_point = self._buffers.get("zero_point")
+        return scale, None if zero_point is None else unpack(zero_point, self.format, scale.shape).float()
+
+    def real(self) -> Tensor:
+        return dequantize(self.unpacked(), *self.qparams(), self.tiling).view(self.shape)
+
+    def extra_repr(self) -> str:
+        return str(self.spec)
+
+
+class FrozenQuantizer(Frozen):
+    """An activation's quantizer after training."""
+
+    def __init__(self, spec: QuantSpec, channel_axis: int, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self.spec, self.format, self.tiling = spec, spec.codes, activation_tiling(spec, channel_axis)
+        self.dynamic = isinstance(spec.qparams, Dynamic)
+
+    @classmethod
+    def encode(cls, spec: QuantSpec, channel_axis: int, qparams: Qparams | None) -> Self:
+        named = zip(("scale", "zero_point"), qparams or (None, None), strict=True)
+        return cls(
+            spec, channel_axis, {key: t.detach().to("cpu", copy=True) for key, t in named if t is not None}
+        )
+
+    @staticmethod
+    def layout(spec: QuantSpec, channels: int) -> dict[str, tuple[int, ...]]:
+        keys = () if isinstance(spec.qparams, Dynamic) else ("scale", "zero_point")[: 1 + spec.has_zero_point]
+        return dict.fromkeys(keys, (channels,) if spec.granularity == "channel" else ())
+
+    def qparams(self, x: Tensor) -> Qparams:
+        if not self.dynamic:
+            return self.get_buffer("scale"), self._buffers.get("zero_point")
+        options = {"symmetric": self.spec.symmetric, "scale_format": self.spec.scale_format}
+        return qparams_from_range(*self.tiling.min_max(x), self.format, **options)  # type: ignore[arg-type]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fake_quantize(x, *self.qparams(x), self.format, self.tiling)
+
+    @property
+    def grid(self) -> Grid:
+        if (grid := self.cache.get("grid")) is None:
+            grid = self.cache["grid"] = to_grid(
+                self.spec, self.get_buffer("scale"), self._buffers.get("zero_point")
+            )
+        return grid
+
+    def extra_repr(self) -> str:
+        return str(self.spec)
+
+
+def to_grid(spec: QuantSpec, scale: Tensor | float, zero_point: Tensor | float | None) -> Grid:
+    offset, codes = uint8_offset(spec), spec.codes
+    shift = 0 if zero_point is None else int(zero_point)
+    return Grid(float(scale), shift + offset, int(codes.min) + offset, int(codes.max) + offset)
+
+
+def uint8_offset(spec: QuantSpec) -> int:
+    """What is added to a signed code so that it travels as uint8."""
+    return -int(get_format(spec.format).min)

@@ -1,0 +1,31 @@
+"""The state that all quantizers of one model share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from qat_plugin.config.engines import Limits
+
+
+@dataclass(eq=False)
+class Context:
+    limits: Limits
+    # Switches, which forward reads.
+    quantize: bool = True
+    observe: bool = False
+    in_step: bool = False
+    in_trainer: bool = False  # checkpoints then bring the quantizer state, apart from the state_dict
+    measure: bool = False
+    probe: Callable[..., None] | None = None  # called with (quantizer, x, result, scale, zero_point)
+    recorder: Any = None
+    # Progress.
+    planned: bool = False
+    observed_steps: int = 0
+    float_products: dict[str, int] = field(default_factory=dict)  # multiply-adds outside any QAT layer
+    warned: set[str] = field(default_factory=set)
+
+    def first_time(self, topic: str) -> bool:
+        """True once for each topic, so that a warning is not repeated on every step."""
+        new = topic not in self.warned
+        self.warned.add(topic)
+        return new

@@ -1,0 +1,55 @@
+"""The arithmetic of folding BatchNorm and of the int32 bias, shared by training and conversion."""
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.training.tree import whole
+
+# Half of int32's range, which leaves the other half to the sum of products.
+BIAS_LIMIT = 2**30
+
+
+def is_foldable(module: nn.Module) -> bool:
+    stock = type(module).forward in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
+    return stock and module.running_mean is not None
+
+
+def norm_affine(norm: nn.Module) -> tuple[Tensor, Tensor]:
+    """Return the gain and shift that a BatchNorm applies in eval mode."""
+    mean, variance, gamma, beta = (
+        None if t is None else whole(t).detach().float()
+        for t in (getattr(norm, key) for key in ("running_mean", "running_var", "weight", "bias"))
+    )
+    assert mean is not None and variance is not None
+    gain = torch.rsqrt(variance + norm.eps)  # type: ignore[operator]
+    gain = gain if gamma is None else gain * gamma
+    return gain, -mean * gain if beta is None else beta - mean * gain
+
+
+def fold_bias(bias: Tensor | None, gain: Tensor, shift: Tensor) -> Tensor:
+    return shift if bias is None else bias.detach().float() * gain + shift
+
+
+def rounded_bias(
+    bias: Tensor | None,
+    step: Tensor,
+    affine: tuple[Tensor, Tensor] | None,
+    holds_gain: bool,
+    dtype: torch.dtype,
+) -> Tensor | None:
+    """Move a layer's bias so that, with BatchNorm's `affine` folded in, it is a whole number of int32 steps.
+
+    `step` is the input's scale times the weight's; `holds_gain` says that the latter has the gain in it.
+    """
+    if affine is None:
+        return None if bias is None else bias + _rounding(bias.detach().float(), step).to(bias.dtype)
+    gain, shift = affine
+    change = _rounding(fold_bias(bias, gain, shift), step if holds_gain else step * gain.abs())
+    change = torch.where(gain == 0, 0, change / gain).to(dtype)
+    return change if bias is None else bias + change
+
+
+def _rounding(bias: Tensor, step: Tensor) -> Tensor:
+    steps = bias / step
+    # A bias beyond the limit has a step far below float32's precision; so does NaN, from a zero step.
+    return torch.where(steps.abs() < BIAS_LIMIT, steps.round() * step - bias, 0)

@@ -1,0 +1,92 @@
+"""What all QAT layers share, and changing a module's class in place."""
+
+import functools
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from qat_plugin.training.slots import Slot
+from qat_plugin.training.tree import Attachment
+
+
+class Layer(nn.Module):
+    """A mixin that reroutes one kind of layer through its units.
+
+    The same forward serves training and deployment: only the units differ. Each unit offers
+    `unit(layer, x)` for the whole product, and `unit.weight(layer)` and `unit.quantize_input(x)` for its parts.
+    """
+
+    _qat: Attachment
+    float_class: ClassVar[type[nn.Module]]
+    mixins: ClassVar[tuple[type["Layer"], ...]]
+    prefix: ClassVar[str] = "QAT"
+    parts: ClassVar[tuple[str, ...]] = ()  # children that belong to this layer, and are no layers themselves
+
+    @classmethod
+    def accepts(cls, module: nn.Module) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def obstacle(cls, module: Any) -> str | None:
+        """Why this module, though of this kind, has to stay float."""
+        return None
+
+    def slots(self: Any) -> list[Slot]:
+        """This layer's weights. It must work on the float module too."""
+        raise NotImplementedError
+
+    def read_weight(self, slot: Slot) -> Tensor:
+        return getattr(self, slot.weight)
+
+    def deployed_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Take out of a converted layer's attributes any other hold that they have on its float weights."""
+        return state
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The class is made at run time, so pickle is told how to make it again.
+        return _new_layer, (self.mixins, self.float_class), self.__getstate__()
+
+
+def runs_forward_of(module: nn.Module, *classes: type, methods: tuple[str, ...] = ("forward",)) -> bool:
+    """Whether `module` is one of `classes`, and neither a subclass nor the instance replaces their code."""
+    return any(
+        isinstance(module, cls)
+        and all(getattr(float_class(module), m) is getattr(cls, m) and m not in vars(module) for m in methods)
+        for cls in classes
+    )
+
+
+def float_class(module: nn.Module) -> type[nn.Module]:
+    if isinstance(module, Layer):
+        return module.float_class
+    return next(cls for cls in type(module).__mro__ if not _is_added_by_torch(cls))
+
+
+def swap_class(module: nn.Module, mixins: tuple[type, ...]) -> None:
+    """Give a module the mixins' behaviour, or with none its own again. All else about it stays."""
+    module.__class__ = rebase(module, layer_class(mixins, float_class(module)))
+
+
+def rebase(module: nn.Module, base: type[nn.Module]) -> type[nn.Module]:
+    """Put the classes that parametrizations and FSDP made for `module` on top of `base`: torch expects them there."""
+    for cls in reversed(type(module).__mro__):
+        if _is_added_by_torch(cls) and issubclass(cls, nn.Module):
+            bases = tuple(base if issubclass(parent, nn.Module) else parent for parent in cls.__bases__)
+            base = type(cls.__name__, bases, dict(vars(cls)))
+    return base
+
+
+@functools.cache
+def layer_class(mixins: tuple[Any, ...], base: type[nn.Module]) -> type[nn.Module]:
+    if not mixins:
+        return base
+    return type(mixins[0].prefix + base.__name__, (*mixins, base), {"float_class": base, "mixins": mixins})
+
+
+def _is_added_by_torch(cls: type) -> bool:
+    return cls.__module__.startswith((parametrize.__name__, "torch.distributed.fsdp"))
+
+
+def _new_layer(mixins: tuple[type, ...], base: type[nn.Module]) -> nn.Module:
+    return object.__new__(layer_class(mixins, base))

@@ -1,0 +1,95 @@
+"""Training scales and zero points by gradient, apart from the user's optimizer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qat_plugin.config.qparams import Learned
+from qat_plugin.numerics.scales import MIN_SCALE
+from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
+from qat_plugin.training.ranges import Reduce
+
+_BETAS = (0.9, 0.999)
+
+
+class ScaleOptimizer:
+    """One Adam over all learned qparams as a flat vector, so that a step is a few ops and one collective.
+
+    Scales move by their logarithm: they stay positive, and one learning rate suits every size.
+    """
+
+    def __init__(self, quantizers: Sequence[Quantizer], reduce_sum: Reduce | None = None) -> None:
+        self.quantizers = [q for q in quantizers if q.learned and q.scale is not None]
+        self._reduce_sum = reduce_sum
+        self._scales: list[Tensor] = [q.scale for q in self.quantizers if q.scale is not None]
+        self._shifted = [q for q in self.quantizers if _learns_offset(q)]
+        self._zero_points: list[Tensor] = [q.zero_point for q in self._shifted if q.zero_point is not None]
+        self._leaves = [*self._scales, *self._zero_points]
+        self._sizes = [leaf.numel() for leaf in self._leaves]
+        if not self._leaves:
+            return
+        owners = [*self.quantizers, *self._shifted]
+        # A zero point crosses the whole range as fast as a scale changes by a factor of e.
+        spans = [1.0] * len(self._scales) + [q.codes.max - q.codes.min for q in self._shifted]
+        rates = [_rate(q) * span for q, span in zip(owners, spans, strict=True)]
+        self._rates = (
+            torch.tensor(rates).repeat_interleave(torch.tensor(self._sizes)).to(self._leaves[0].device)
+        )
+        # The quantizers keep views of the moments, which is how checkpoints come to hold them.
+        keys = ["scale_moments"] * len(self._scales) + ["zero_point_moments"] * len(self._shifted)
+        kept = [getattr(q, key) for q, key in zip(owners, keys, strict=True)]
+        blanks = self._rates.new_zeros(3, len(self._rates)).split(self._sizes, 1)
+        self._moments = torch.cat(
+            [blank if m is None else m for m, blank in zip(kept, blanks, strict=True)], 1
+        )
+        for quantizer, key, view in zip(owners, keys, self._moments.split(self._sizes, 1), strict=True):
+            setattr(quantizer, key, view)
+        for leaf in self._leaves:
+            leaf.requires_grad_()
+
+    @torch.no_grad()
+    def step(self, loss_scale: Tensor | float = 1.0, rate: float = 1.0) -> None:
+        """Take a step, unless a gradient overflowed. `loss_scale` is what GradScaler multiplied them by."""
+        if not self._leaves:
+            return
+        grads = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in self._leaves]
+        count = len(self._scales)
+        grads[:count] = torch._foreach_mul(grads[:count], self._scales)
+        grad = torch.cat([g.flatten() for g in grads]) / loss_scale
+        if self._reduce_sum is not None:
+            self._reduce_sum(grad)
+        mean, square, steps = self._moments
+        moments = torch.stack(
+            [mean.lerp(grad, 1 - _BETAS[0]), square.lerp(grad.square(), 1 - _BETAS[1]), steps + 1]
+        )
+        finite = moments.isfinite().all()
+        mean, square, steps = self._moments.copy_(moments.where(finite, self._moments))
+        direction = mean / (1 - _BETAS[0] ** steps) / ((square / (1 - _BETAS[1] ** steps)).sqrt() + 1e-12)
+        change = (direction * self._rates * -rate).where(finite, 0)
+        changes = [
+            part.view_as(leaf) for part, leaf in zip(change.split(self._sizes), self._leaves, strict=True)
+        ]
+        torch._foreach_mul_(self._scales, torch._foreach_exp(changes[:count]))
+        torch._foreach_clamp_min_(self._scales, MIN_SCALE)
+        if self._zero_points:
+            torch._foreach_add_(self._zero_points, changes[count:])
+            torch._foreach_clamp_min_(self._zero_points, [q.codes.min for q in self._shifted])
+            torch._foreach_clamp_max_(self._zero_points, [q.codes.max for q in self._shifted])
+        for leaf in self._leaves:
+            leaf.grad = None
+
+    def stop(self) -> None:
+        for leaf in self._leaves:
+            leaf.requires_grad_(False).grad = None
+
+
+def _rate(quantizer: Quantizer) -> float:
+    assert isinstance(quantizer.spec.qparams, Learned)
+    return quantizer.spec.qparams.lr
+
+
+def _learns_offset(quantizer: Quantizer) -> bool:
+    """After a ReLU the zero point stays at the lowest code: any other would waste codes."""
+    never_negative = isinstance(quantizer, ActivationQuantizer) and bool((quantizer.range[0] <= 0).all())
+    return not quantizer.spec.symmetric and not never_negative

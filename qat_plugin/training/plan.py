@@ -1,0 +1,281 @@
+"""Deciding from recorded data flow what is folded, and where activations are quantized.
+
+Everything here is a pure function of plain data. A wrong guess costs speed or accuracy, but the converted
+model still computes what was trained: it follows the tensors that really arrive.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from qat_plugin.config.presets import A8
+from qat_plugin.config.qparams import Dynamic, Fixed
+from qat_plugin.config.rules import lineage
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.training.op_kinds import KNOWN_RANGES
+from qat_plugin.training.record import Node, Record
+
+_KEEPS_GRID = ("view", "copy", "max_pool")
+_STAYS_INTEGER = (*_KEEPS_GRID, "clamp", "dropout")
+
+
+class UnitFacts(NamedTuple):
+    activation: QuantSpec | None
+    folds: bool  # its weight is quantized and its product is ours to compute
+    exchanges_codes: bool
+    is_conv: bool
+
+
+class ModelFacts(NamedTuple):
+    units: Mapping[str, UnitFacts]
+    excluded: frozenset[str]  # modules that a rule keeps in float
+    stateless: frozenset[str]  # modules without parameters
+    convs_write_codes: bool
+
+
+class Output(NamedTuple):
+    spec: QuantSpec
+    bounds: tuple[float, float] | None
+
+
+@dataclass
+class Plan:
+    """Sites are named "<unit>:input" and "<module>:output"."""
+
+    folds: dict[str, str] = field(default_factory=dict)  # unit to BatchNorm
+    fused: dict[str, str] = field(default_factory=dict)  # unit to activation
+    outputs: dict[str, Output] = field(default_factory=dict)  # by module
+    shares: dict[str, str] = field(default_factory=dict)  # site to the site whose quantizer it uses
+    follows: set[str] = field(default_factory=set)  # sites whose tensor has passed that quantizer
+    known_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # by site
+    feeds_codes: set[str] = field(default_factory=set)  # units
+
+
+def make_plan(records: Sequence[Record], facts: ModelFacts) -> Plan:
+    planner = _Planner(_Graph(records, facts), facts)
+    planner.fold()
+    planner.place_outputs()
+    planner.share_inputs()
+    planner.trace_outputs()
+    return planner.finish()
+
+
+class _Graph:
+    """The records of all ranks as one graph."""
+
+    def __init__(self, records: Sequence[Record], facts: ModelFacts) -> None:
+        self.nodes: list[Node] = []
+        self.returned_by: dict[int, list[str]] = defaultdict(list)  # innermost module first
+        self.results: dict[str, list[int]] = defaultdict(list)
+        for rank, record in enumerate(records):
+            base = rank << 32
+            for node in record.nodes:
+                inputs, outputs = (tuple(base + v for v in values) for values in (node.inputs, node.outputs))
+                floating = node.kind == "layer" and node.name not in facts.units
+                self.nodes.append(
+                    node._replace(kind="other" if floating else node.kind, inputs=inputs, outputs=outputs)
+                )
+            for name, value in record.returns:
+                self.results[name].append(base + value)
+                if name not in facts.excluded and not _is_reused(name, record, facts):
+                    self.returned_by[base + value].append(name)
+        self.producer = {value: node for node in self.nodes for value in node.outputs}
+        self.consumers: dict[int, list[Node]] = defaultdict(list)
+        self.calls: dict[tuple[str, str], list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            self.calls[node.kind, node.name].append(node)
+            for value in node.inputs:
+                self.consumers[value].append(node)
+        self.reaches_layer: set[int] = set()
+        for node in reversed(self.nodes):
+            if node.kind == "layer" or not self.reaches_layer.isdisjoint(node.outputs):
+                self.reaches_layer.update(node.inputs)
+
+    def sole_consumer(self, value: int) -> Node | None:
+        consumers = self.consumers[value]
+        return consumers[0] if len(consumers) == 1 else None
+
+    def upstream(self, value: int, through: Sequence[str]) -> Iterator[int]:
+        """Yield a value, and those that it came from by ops of these kinds."""
+        yield value
+        while (node := self.producer.get(value)) and node.kind in through and len(node.inputs) == 1:
+            value = node.inputs[0]
+            yield value
+
+    def origin(self, value: int, through: Sequence[str]) -> Node | None:
+        return self.producer.get([*self.upstream(value, through)][-1])
+
+    def feeds(self, value: int, kind: str) -> bool:
+        return any(
+            node.kind == kind
+            or (node.kind in ("view", "dropout") and any(self.feeds(v, kind) for v in node.outputs))
+            for node in self.consumers[value]
+        )
+
+    def is_model_op(self, node: Node) -> bool:
+        """False for the loss, where a mean or a sum is no reason to quantize."""
+        return node.in_model or not self.reaches_layer.isdisjoint(node.outputs)
+
+
+class _Planner:
+    def __init__(self, graph: _Graph, facts: ModelFacts) -> None:
+        self.graph, self.facts, self.plan = graph, facts, Plan()
+        self.writer: dict[int, str] = {}  # values that integer kernels compute, to a unit behind each
+        self.site_of: dict[int, str] = {}  # values that lie on an output site's grid
+
+    def fold(self) -> None:
+        for name, unit in self.facts.units.items():
+            calls = self.graph.calls["layer", name]
+            following = [self.graph.sole_consumer(call.outputs[0]) for call in calls if call.outputs]
+            norms = {node.name if node and node.kind == "norm" else None for node in following}
+            norm = norms.pop() if len(norms) == 1 else None
+            if norm is None or not unit.folds or not all(call.channels_first for call in calls):
+                continue
+            if len(self.graph.calls["norm", norm]) == len(calls):
+                self.plan.folds[name] = norm
+
+    def place_outputs(self) -> None:
+        folded = set(self.plan.folds.values())
+        for node in self.graph.nodes:
+            writers = [self.writer.get(value) for value in node.inputs]
+            if node.kind == "layer":
+                self._before_layer(node)
+                if self.facts.units[node.name].exchanges_codes:
+                    self.writer.update(dict.fromkeys(node.outputs, node.name))
+            elif not self.graph.is_model_op(node) or not (writer := next(filter(None, writers), None)):
+                continue
+            elif node.kind in ("add", "cat"):
+                self._join(node, writer)
+            elif node.kind in _STAYS_INTEGER or (node.kind == "norm" and node.name in folded):
+                if node.kind == "max_pool":
+                    self._quantize(node.inputs[0], writer)
+                self.writer.update(dict.fromkeys(node.outputs, writer))
+            elif node.kind == "average" or (
+                self.facts.convs_write_codes and self._is_conv_result(node.inputs[0])
+            ):
+                if node.kind != "output":
+                    self._quantize(node.inputs[0], writer)
+
+    def share_inputs(self) -> None:
+        first_reader: dict[tuple[tuple[int, ...], QuantSpec], str] = {}
+        for name, unit in self.facts.units.items():
+            values = tuple(call.inputs[0] for call in self.graph.calls["layer", name] if call.inputs)
+            spec, site = unit.activation, f"{name}:input"
+            if (
+                not values
+                or spec is None
+                or spec.granularity != "tensor"
+                or isinstance(spec.qparams, Dynamic | Fixed)
+            ):
+                continue
+            grids = {self._grid(value) for value in values}
+            origins = {getattr(self.graph.origin(value, _KEEPS_GRID), "kind", None) for value in values}
+            if len(grids) == 1 and (grid := grids.pop()) and self._spec(grid) == spec:
+                self.plan.shares[site] = grid
+                self.plan.follows.add(site)
+            elif len(origins) == 1 and (origin := origins.pop()) in KNOWN_RANGES:
+                self.plan.known_ranges[site] = KNOWN_RANGES[origin]
+            elif (first := first_reader.setdefault((values, spec), site)) != site:
+                self.plan.shares[site] = first
+                self.plan.follows.add(site)
+
+    def trace_outputs(self) -> None:
+        """Note which layers hand codes on, and which ReLUs their kernels' saturation replaces."""
+        wanted = {value for module in self.plan.outputs for value in self.graph.results[module]}
+        for node in reversed(self.graph.nodes):
+            if node.kind == "layer" and not wanted.isdisjoint(node.outputs):
+                self.plan.feeds_codes.add(node.name)
+            passes_on = node.kind in (*_STAYS_INTEGER, "norm", "cat") and not wanted.isdisjoint(node.outputs)
+            if passes_on or (node.kind == "layer" and self.facts.units[node.name].exchanges_codes):
+                wanted.update(node.inputs)
+            if node.kind == "clamp" and node.bounds and node.inputs[0] in self.writer and passes_on:
+                layer = self.graph.origin(node.inputs[0], ("norm", "dropout"))
+                if layer and layer.kind == "layer" and node.bounds[0] == 0:
+                    self.plan.fused[layer.name] = "relu6" if node.bounds[1] == 6 else "relu"
+
+    def finish(self) -> Plan:
+        self.plan.shares = {site: self._leader(site) for site in self.plan.shares}
+        return self.plan
+
+    def _before_layer(self, node: Node) -> None:
+        for value in node.inputs:
+            readers = {reader.name for reader in self.graph.consumers[value] if reader.kind == "layer"}
+            if value in self.writer and len(readers) > 1:
+                self._quantize(value, self.writer[value])
+
+    def _join(self, node: Node, writer: str) -> None:
+        """Quantize the operands of an add or a concatenation, unless it is part of a float stream."""
+        graph = self.graph
+        stream = any(graph.feeds(value, "layer_norm") for value in (*node.inputs, *node.outputs)) or any(
+            value not in self.writer
+            and getattr(graph.origin(value, _STAYS_INTEGER), "kind", "") in ("add", "layer_norm")
+            for value in node.inputs
+        )
+        if stream:
+            return
+        if not all(self._grid(value) or self._boundary(value) for value in node.inputs):
+            for value in filter(self._is_conv_result, node.inputs):
+                self._quantize(value, self.writer[value])
+            return
+        sites = [self._quantize(value, self.writer.get(value, writer)) for value in node.inputs]
+        self.writer[node.outputs[0]] = writer
+        if node.kind == "cat" and len({self._spec(site) for site in sites if site}) == 1:
+            first, *others = dict.fromkeys(self._leader(site) for site in sites if site)
+            self.plan.shares.update(dict.fromkeys(others, first))
+            self.site_of[node.outputs[0]] = first
+
+    def _quantize(self, value: int, writer: str) -> str | None:
+        """Put a quantizer on a module that returns `value`, if one does, and return its site."""
+        if grid := self._grid(value):
+            return grid
+        if not (boundary := self._boundary(value)):
+            return None
+        module, returned = boundary
+        following = [self.graph.sole_consumer(result) for result in self.graph.results[module]]
+        bounds = {node.bounds if node else None for node in following}
+        spec = self.facts.units[writer].activation
+        # A residual stream in 4 bits loses more than its layers do, and costs the kernels the same.
+        if spec is None or spec.codes.bits < 8 or isinstance(spec.qparams, Fixed):
+            spec = A8
+        self.plan.outputs.setdefault(module, Output(spec, bounds.pop() if len(bounds) == 1 else None))
+        self.site_of[returned] = f"{module}:output"
+        return self.site_of[returned]
+
+    def _boundary(self, value: int) -> tuple[str, int] | None:
+        """Find a module that returns `value`, or returns it but for a clamp, a reshape or dropout."""
+        for earlier in self.graph.upstream(value, _STAYS_INTEGER):
+            if earlier != value and self.graph.sole_consumer(earlier) is None:
+                return None
+            dropped = getattr(self.graph.origin(earlier, _KEEPS_GRID), "kind", "") == "dropout"
+            if self.graph.returned_by[earlier] and not dropped:
+                return self.graph.returned_by[earlier][0], earlier
+        return None
+
+    def _grid(self, value: int) -> str | None:
+        """The output site on whose grid `value` lies. A ReLU keeps a grid, since zero is on it."""
+        sites = (self.site_of.get(earlier) for earlier in self.graph.upstream(value, (*_KEEPS_GRID, "clamp")))
+        return next(filter(None, sites), None)
+
+    def _is_conv_result(self, value: int) -> bool:
+        layer = self.graph.origin(value, (*_STAYS_INTEGER, "norm"))
+        return (
+            value in self.writer
+            and layer is not None
+            and layer.kind == "layer"
+            and self.facts.units[layer.name].is_conv
+        )
+
+    def _leader(self, site: str) -> str:
+        while site in self.plan.shares:
+            site = self.plan.shares[site]
+        return site
+
+    def _spec(self, site: str) -> QuantSpec:
+        return self.plan.outputs[site.removesuffix(":output")].spec
+
+
+def _is_reused(name: str, record: Record, facts: ModelFacts) -> bool:
+    """Whether one module serves several places, as the ReLU of a torchvision block does."""
+    outer = next((record.calls[outer] for outer in [*lineage(name)][1:] if record.calls[outer]), 1)
+    return name in facts.stateless and record.calls[name] > outer

@@ -1,0 +1,146 @@
+"""Turning a float model into a fake-quantized one, in place."""
+
+import difflib
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.engines import Limits, engine_limits
+from qat_plugin.config.presets import resolve_scheme
+from qat_plugin.config.rules import Rule, check_rules, lineage
+from qat_plugin.config.specs import Scheme
+from qat_plugin.training import snapshot, tree
+from qat_plugin.training.context import Context
+from qat_plugin.training.layers import kind_of
+from qat_plugin.training.placement import apply_plan
+from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.record import recording
+from qat_plugin.training.swapping import Choice, evaluating, install
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(
+    model: Model,
+    scheme: Scheme | str = "w8a8",
+    *,
+    rules: Sequence[Rule] = (),
+    engine: str = "auto",
+    full_range_weights: bool = False,
+) -> Model:
+    """Swap the model's weight layers for fake-quantized ones, in place, and return it.
+
+    Parameters, their names, hooks and ties stay as they are. Static schemes need `calibrate` next.
+
+    Args:
+        scheme: A scheme or a preset's name, for every layer that no rule matches.
+        rules: Exceptions by name and type. The first that matches wins.
+        engine: Where the model will run; its limits shape training.
+        full_range_weights: Use all 8 bits on engines whose CPUs may overflow beyond 7.
+    """
+    if tree.is_prepared(model) or tree.is_converted(model):
+        raise ValueError(f"This {type(model).__name__} is quantized already; prepare a fresh float one.")
+    limits = engine_limits(engine, full_range_weights=full_range_weights)
+    choices = choose(model, resolve_scheme(scheme), check_rules(rules), limits)
+    if not any(choice.scheme for choice in choices.values()):
+        warnings.warn("The scheme and rules leave every layer in float: nothing is quantized.", stacklevel=2)
+    install(model, choices, Context(limits))
+    snapshot.keep_in_state_dict(model)
+    return model
+
+
+def calibrate(model: Model, batches: Iterable[Any]) -> Model:
+    """Record the data flow and set ranges, and return the model. It runs in eval mode, without gradients.
+
+    Args:
+        batches: Inputs to `forward`: each a tensor, a tuple of arguments or a dict of keywords.
+    """
+    context: Context = tree.context_of(model)
+    ranges, steps_before, quantized = Ranges(model), context.observed_steps, context.quantize
+    context.quantize, context.observe = False, True
+    try:
+        with evaluating(model), torch.inference_mode(False), torch.no_grad():
+            for batch in batches:
+                if context.planned:
+                    call(model, batch)
+                else:
+                    with recording(model) as recorder:
+                        call(model, batch)
+                    apply_plan(model, [recorder.record], recorder.samples)
+                    ranges = Ranges(model)
+                ranges.commit()
+    finally:
+        context.quantize, context.observe = quantized, False
+    if context.observed_steps == steps_before:
+        raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
+    context.quantize = True
+    ranges.settle_weights()
+    ranges.warn_of_odd_batches()
+    return model
+
+
+def call(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+
+
+def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limits) -> dict[str, Choice]:
+    """Decide each module's scheme, or why it stays float. The model is not changed."""
+    modules = tree.named_modules(model)
+    aliases: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        aliases.setdefault(module, []).extend({name, tree.plain_name(name)})
+    by_alias = {name: module for module, names in aliases.items() for name in names}
+    choices: dict[str, Choice] = {}
+    unmatched = list(rules)
+    claimed: set[str] = set()  # parts of a layer, which are no layers themselves
+    for name, module in modules.items():
+        if not claimed.isdisjoint(lineage(name)):
+            continue
+        matches = [rule for rule in rules if any(rule.covers(alias, by_alias) for alias in aliases[module])]
+        wanted = scheme if not matches else matches[0].scheme
+        choices[name] = _choose_for(name, module, wanted, matches[0] if matches else None, limits)
+        if choices[name].scheme or choices[name].float_reason:
+            unmatched = [rule for rule in unmatched if rule not in matches]
+            parts = ("parametrizations", *getattr(kind_of(module), "parts", ()))
+            claimed.update(f"{name}.{part}".lstrip(".") for part in parts)
+    layers = [name for name in choices if kind_of(modules[name])]
+    if not layers:
+        raise ValueError(
+            f"This {type(model).__name__} has nothing to quantize: no Linear, convolution, embedding, attention "
+            "or recurrent layer. Declare a layer of your own with register_layer."
+        )
+    if unmatched:
+        close = difflib.get_close_matches(unmatched[0].pattern, layers, 3, 0.3) or layers[:3]
+        raise ValueError(
+            f"{unmatched[0]!r} matches no layer. Patterns are globs on the names in named_modules(), "
+            f"such as {', '.join(map(repr, close))}."
+        )
+    return choices
+
+
+def _choose_for(
+    name: str, module: nn.Module, wanted: Scheme | str | None, rule: Rule | None, limits: Limits
+) -> Choice:
+    scheme = Scheme(None, None) if wanted is None else resolve_scheme(wanted)
+    excluded = scheme == Scheme(None, None)
+    kind = kind_of(module)
+    own: list[Tensor] = [p for p in module._parameters.values() if p is not None]
+    if kind is None and not any(p.ndim > 1 for p in own if not nn.parameter.is_lazy(p)):
+        return Choice(excluded=excluded)
+    if excluded:
+        return Choice(float_reason=f"rule {rule.pattern!r}" if rule else "the scheme", excluded=True)
+    if kind is None:
+        return Choice(float_reason=f"{type(module).__name__} is no known layer; register_layer declares one")
+    if any(map(nn.parameter.is_lazy, own)):
+        raise ValueError(f"The lazy layer {name!r} has no weight yet. Run one batch through the model first.")
+    if obstacle := kind.obstacle(module):
+        return Choice(float_reason=obstacle)
+    if scheme.weight is None and all(slot.input_axis is None for slot in kind.slots(module)):
+        return Choice(float_reason="the scheme leaves weights in float")
+    limits.check(scheme)
+    return Choice(scheme)

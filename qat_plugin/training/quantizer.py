@@ -1,0 +1,171 @@
+"""One tensor's quantizer: its scale, its zero point and the statistics behind them."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from qat_plugin.config.qparams import MSE, Dynamic, Fixed, Learned, Percentile
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.numerics.arithmetic import clipped
+from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.scales import qparams_from_range, round_scale
+from qat_plugin.numerics.tiling import WHOLE, Tiling
+from qat_plugin.training.context import Context
+from qat_plugin.training.observers import estimate_range, observer_of, thin
+
+Qparams = tuple[Tensor, Tensor | None]
+_MEASURED_VALUES = 4096
+
+
+def tiled_shape(shape: tuple[int, ...], spec: QuantSpec) -> tuple[int, ...]:
+    """Blocks run across a kernel's positions too, or a depthwise weight would have a scale for each value."""
+    return (shape[0], math.prod(shape[1:])) if spec.block_size else shape
+
+
+def weight_tiling(spec: QuantSpec) -> Tiling:
+    """The tiling of a weight laid out as [out, in, ...], in its `tiled_shape`."""
+    return {"tensor": Tiling(), "channel": Tiling(0), "block": Tiling(1, spec.block_size)}[spec.granularity]
+
+
+def activation_tiling(spec: QuantSpec, channel_axis: int) -> Tiling:
+    block_size = WHOLE if spec.granularity == "token" else spec.block_size
+    return Tiling() if spec.granularity == "tensor" else Tiling(channel_axis, block_size)
+
+
+class Quantizer:
+    """Fake-quantizes with the scale that it holds, or else with one taken from the tensor itself.
+
+    It is no Module, so that its tensors stay out of the user's optimizer, DDP's reducer and EMA copies.
+    """
+
+    def __init__(self, name: str, spec: QuantSpec, codes: Format, tiling: Tiling, context: Context) -> None:
+        self.name, self.spec, self.codes, self.tiling, self.context = name, spec, codes, tiling, context
+        self.scale: Tensor | None = None
+        self.zero_point: Tensor | None = None
+        self.scale_moments: Tensor | None = None  # Adam's, where qparams are learned
+        self.zero_point_moments: Tensor | None = None
+        self.error = torch.full((3,), math.nan)  # signal power, noise power and clipped share, when measured
+        self.searches = isinstance(observer_of(spec.qparams), Percentile | MSE)
+        self.learned = isinstance(spec.qparams, Learned)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.apply(x, *self.qparams(x))
+
+    def qparams(self, x: Tensor) -> Qparams:
+        """The scale and zero point that `x` is quantized with, in training and in deployment."""
+        if self.error.device != x.device:
+            self.move(x.device)
+        if self.scale is None:
+            return self.from_range(*estimate_range(x, self.spec, self.codes, self.tiling))
+        scale, zero_point = self.scale, self.zero_point
+        if self.learned and self.spec.scale_format != "float32":
+            scale = round_scale(scale, self.spec.scale_format)
+        if self.learned and zero_point is not None:
+            rounded = zero_point.detach().round()
+            zero_point = rounded + (zero_point - zero_point.detach()) if zero_point.requires_grad else rounded
+        return scale, zero_point
+
+    def apply(self, x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+        clips = self.scale is not None or self.searches
+        result = fake_quantize(x, scale, zero_point, self.codes, self.tiling, clips=clips)
+        context = self.context
+        # Compiled code measures on every step, since a switch that flips would compile it again.
+        if context.in_step and (torch.compiler.is_compiling() or context.measure):
+            self._measure(x.detach(), result.detach(), scale.detach(), zero_point)
+        if context.probe is not None:
+            context.probe(self, x, result, scale, zero_point)
+        return result
+
+    def from_range(self, low: Tensor, high: Tensor) -> Qparams:
+        spec = self.spec
+        return qparams_from_range(
+            low, high, self.codes, symmetric=spec.symmetric, scale_format=spec.scale_format
+        )
+
+    def hold(self, scale: Tensor, zero_point: Tensor | None) -> None:
+        self.move(scale.device)
+        with torch.inference_mode(False):
+            self.scale = scale.detach().clone()
+            self.zero_point = None if zero_point is None else zero_point.detach().clone()
+
+    def hold_fixed(self, shape: tuple[int, ...]) -> None:
+        assert isinstance(self.spec.qparams, Fixed)
+        scale = round_scale(torch.full(shape, float(self.spec.qparams.scale)), self.spec.scale_format)
+        zero_point = torch.full(shape, float(self.spec.qparams.zero_point))
+        self.hold(scale, zero_point if self.spec.has_zero_point else None)
+
+    def move(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            for key, value in vars(self).items():
+                if isinstance(value, Tensor) and value.device != device:
+                    setattr(self, key, value.detach().to(device).requires_grad_(value.requires_grad))
+
+    def _measure(self, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
+        if x.numel() == 0:
+            return
+        outside = clipped(
+            x, scale, None if zero_point is None else zero_point.detach(), self.codes, self.tiling
+        )
+        x, result, outside = (thin(t.flatten(), _MEASURED_VALUES).float() for t in (x, result, outside))
+        self.error.copy_(torch.stack([x.square().mean(), (x - result).square().mean(), outside.mean()]))
+
+
+class ActivationQuantizer(Quantizer):
+    """Forward only notes each batch's range; `Ranges.commit` moves the scale, between steps."""
+
+    def __init__(
+        self, name: str, spec: QuantSpec, channel_axis: int, channels: int, context: Context
+    ) -> None:
+        super().__init__(name, spec, spec.codes, activation_tiling(spec, channel_axis), context)
+        shape = (channels,) if spec.granularity == "channel" else ()
+        self.dynamic = isinstance(spec.qparams, Dynamic)
+        self.observes = not isinstance(spec.qparams, Dynamic | Fixed)
+        # Ranges are (-low, high), so that one maximum merges calls, batches and ranks.
+        self.seen = torch.full((2, *shape), -math.inf)
+        self.range = torch.zeros(2, *shape)
+        self.count = torch.zeros(())  # steps merged into the range
+        self.rejected = torch.zeros(())  # steps left out of it
+        if isinstance(spec.qparams, Fixed):
+            self.hold_fixed(shape)
+
+    @property
+    def ready(self) -> bool:
+        return self.dynamic or self.scale is not None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.ready:
+            return super().__call__(x)
+        if (
+            not torch.compiler.is_compiling()
+            and not self.context.in_step
+            and self.context.first_time("no range")
+        ):
+            warnings.warn(
+                f"{self.name} has no range yet, so it stays float. Ranges come from training batches: "
+                "call calibrate(model, batches), or fit with QATCallback.",
+                stacklevel=2,
+            )
+        return x
+
+    def observe(self, x: Tensor, bounds: tuple[float, float] | None = None) -> None:
+        """Note the range of `x`, or of `x` clamped to `bounds`. Seeing a tensor again changes nothing."""
+        if not self.observes or (self.learned and self.context.quantize and self.ready) or x.numel() == 0:
+            return
+        if self.seen.device != x.device:
+            self.move(x.device)
+        if bounds is not None and self.searches:
+            x = x.detach().clamp(*bounds)
+        ends = torch.stack(estimate_range(x, self.spec, self.codes, self.tiling))
+        # NaN becomes inf, which survives a maximum across ranks and marks the step as unusable.
+        unusable = ~ends.isfinite()
+        low, high = ends if bounds is None else ends.clamp(*bounds)
+        self.seen.copy_(torch.maximum(self.seen, torch.stack([-low, high]).masked_fill(unusable, math.inf)))
+
+    def hold_range(self, low: float, high: float) -> None:
+        """Take a range that is known without looking, such as a sigmoid's."""
+        self.observes = self.learned = False
+        self.range = torch.tensor([-low, high], device=self.range.device)
+        self.hold(*self.from_range(-self.range[0], self.range[1]))

@@ -1,0 +1,141 @@
+"""Moving scales between steps: from the ranges that forward noted, and from the weights."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.qparams import Fixed
+from qat_plugin.training import tree
+from qat_plugin.training.context import Context
+from qat_plugin.training.observers import estimate_range, merge_range
+from qat_plugin.training.placement import sites
+from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
+from qat_plugin.training.swapping import evaluating
+
+Reduce = Callable[[Tensor], object]  # combines a tensor across ranks, in place
+_SLOW_WORK_EVERY = 16  # steps
+
+
+class Ranges:
+    """All of a model's quantizers, in an order that every rank agrees on."""
+
+    def __init__(self, model: nn.Module, reduce_max: Reduce | None = None) -> None:
+        self.context: Context = tree.context_of(model)
+        self.activations = list(dict.fromkeys(site.quantizer for _, site in sites(model)))
+        self.weights = [(layer, unit) for _, layer, unit in tree.units(model) if unit.weight_quantizer]
+        self._reduce_max = reduce_max
+
+    @property
+    def quantizers(self) -> list[Quantizer]:
+        return [*self.activations, *(unit.weight_quantizer for _, unit in self.weights)]
+
+    @torch.no_grad()
+    def commit(self) -> None:
+        """End a step: merge what it saw, on all ranks, into the ranges, and derive the scales."""
+        context = self.context
+        observing = [
+            q for q in self.activations if q.observes and not (q.learned and q.ready and context.quantize)
+        ]
+        groups: dict[object, list[ActivationQuantizer]] = {}
+        for quantizer in observing:
+            alone = quantizer.seen.ndim > 1 or quantizer.spec.scale_format == "e4m3"
+            groups.setdefault(quantizer if alone else (quantizer.spec, quantizer.seen.device), []).append(
+                quantizer
+            )
+        seen = [torch.stack([q.seen for q in group], 1) for group in groups.values()]
+        if seen and self._reduce_max is not None:
+            flat = torch.cat([tensor.flatten() for tensor in seen])
+            self._reduce_max(flat)
+            seen = [
+                part.view_as(t) for part, t in zip(flat.split([t.numel() for t in seen]), seen, strict=True)
+            ]
+        # Finding out whether a late layer has a range by now means waiting for the device.
+        slow_work = not context.quantize or context.observed_steps % _SLOW_WORK_EVERY == 0
+        for group, group_seen in zip(groups.values(), seen, strict=True):
+            _merge(group, group_seen, may_wait=slow_work)
+        if slow_work and context.quantize:
+            self._hold_weights(lambda quantizer: quantizer.searches and not quantizer.learned)
+        context.observed_steps += 1
+
+    def discard(self) -> None:
+        """Forget what an unfinished step saw."""
+        for quantizer in self.activations:
+            quantizer.seen.fill_(-math.inf)
+
+    def settle_weights(self) -> None:
+        """End calibration: run the searches that are too slow for every forward."""
+        self._hold_weights(lambda quantizer: quantizer.searches or quantizer.learned)
+
+    def freeze_weights(self) -> None:
+        self._hold_weights(lambda quantizer: quantizer.scale is None)
+
+    def thaw_weights(self) -> None:
+        for _, unit in self.weights:
+            quantizer = unit.weight_quantizer
+            if not (quantizer.searches or quantizer.learned or isinstance(quantizer.spec.qparams, Fixed)):
+                quantizer.scale = quantizer.zero_point = None
+
+    def warn_of_odd_batches(self) -> None:
+        if not self.activations or "odd batches" in self.context.warned:
+            return
+        counts = torch.stack([quantizer.rejected.cpu() for quantizer in self.activations]).tolist()
+        names = [quantizer.name for quantizer, count in zip(self.activations, counts, strict=True) if count]
+        if names and self.context.first_time("odd batches"):
+            others = f" and {len(names) - 1} other quantizers" if names[1:] else ""
+            warnings.warn(
+                f"{names[0]}{others} got a training batch that held inf or NaN, or nothing but zeros. "
+                "Such batches are left out of the ranges; check the data and the loss.",
+                stacklevel=2,
+            )
+
+    @torch.no_grad()
+    def _hold_weights(self, wanted: Callable[[Quantizer], bool]) -> None:
+        for layer, unit in self.weights:
+            if wanted(quantizer := unit.weight_quantizer):
+                with evaluating(layer):
+                    source = unit.weight_source(layer)
+                ends = estimate_range(source, quantizer.spec, quantizer.codes, quantizer.tiling)
+                quantizer.hold(*quantizer.from_range(*_borrow_where_empty(*ends)))
+
+
+def _borrow_where_empty(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """A channel of zeros may yet grow, so it takes the layer's widest range, or a small one."""
+    empty = (low == 0) & (high == 0)
+    reach = torch.maximum(-low.amin(), high.amax())
+    reach = reach.where(reach > 0, 0.01)
+    return low.where(~empty, -reach), high.where(~empty, reach)
+
+
+def _merge(group: Sequence[ActivationQuantizer], seen: Tensor, *, may_wait: bool) -> None:
+    """Update quantizers of one spec together. `seen` is [(-low, high), quantizer, *channels]."""
+    first, channels = group[0], [1] * (seen.ndim - 2)
+    kept = torch.stack([q.range for q in group], 1)
+    count, rejected = torch.stack([q.count for q in group]), torch.stack([q.rejected for q in group])
+    reach = seen.transpose(0, 1).flatten(1).amax(1)
+    # Zeros say nothing of a range, and would drag an average down. They are odd only as all there is.
+    usable = reach.isfinite() & (reach > 0)
+    rejected += (reach == math.inf) | ((reach == 0) & (count == 0))
+    merged = merge_range(first.spec.qparams, kept, seen, count.view(-1, *channels))
+    kept = merged.where(usable.view(-1, *channels), kept)
+    count += usable
+    for key, values in (
+        ("range", kept.unbind(1)),
+        ("count", count.unbind()),
+        ("rejected", rejected.unbind()),
+    ):
+        torch._foreach_copy_([getattr(q, key) for q in group], values)
+    torch._foreach_copy_([q.seen for q in group], [torch.full_like(first.seen, -math.inf)] * len(group))
+
+    scale, zero_point = first.from_range(-kept[0], kept[1])
+    if may_wait and not all(q.ready for q in group):
+        for index, (quantizer, steps) in enumerate(zip(group, count.tolist(), strict=True)):
+            if steps and not quantizer.ready:
+                quantizer.hold(scale[index], None if zero_point is None else zero_point[index])
+    for key, update in (("scale", scale), ("zero_point", zero_point)):
+        held = [getattr(q, key) for q in group]
+        if update is not None and any(tensor is not None for tensor in held):
+            pairs = [pair for pair in zip(held, update.unbind(), strict=True) if pair[0] is not None]
+            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))

@@ -1,0 +1,209 @@
+"""Watching one real step to learn how data flows between a model's layers."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from qat_plugin.config.rules import lineage
+from qat_plugin.training import op_kinds
+from qat_plugin.training.folding import is_foldable
+from qat_plugin.training.observers import thin
+from qat_plugin.training.tree import attachment, context_of, named_modules, units
+
+# These draw random masks in training and are the identity in deployment.
+_DROPS = re.compile("Dropout|DropPath|StochasticDepth")
+
+
+class Node(NamedTuple):
+    """One op. Values are numbers; an op that works in place still gives its result a new one."""
+
+    kind: str  # one of `op_kinds`, or "layer", "norm" or "output"
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    name: str = ""  # of a layer or norm
+    bounds: tuple[float, float] | None = None  # of a clamp
+    channels_first: bool = True  # whether a layer's channels lie on axis 1, where BatchNorm wants them
+    in_model: bool = True  # False for the ops of `training_step` itself, such as the loss
+
+
+@dataclass
+class Record:
+    """Plain data, so that ranks can exchange it."""
+
+    nodes: list[Node] = field(default_factory=list)
+    returns: list[tuple[str, int]] = field(default_factory=list)  # a module and a value made inside it
+    calls: Counter[str] = field(default_factory=Counter)
+    borrowed: dict[str, str] = field(default_factory=dict)  # a unit, and who multiplies by its weight
+    multiply_adds: Counter[str] = field(default_factory=Counter)  # by unit
+    float_products: Counter[str] = field(default_factory=Counter)  # by module and function
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.record = Record()
+        self.samples: dict[str, list[Tensor]] = {}  # of each module's output, should it get a quantizer
+        self._values = WeakTensorKeyDictionary()
+        self._count = 0
+        self._stack: list[tuple[str, int]] = []
+        self._hidden = 0
+        self._names = {unit: name for name, _, unit in units(model)}
+        self._weights = WeakTensorKeyDictionary()
+        for name, layer, unit in units(model):
+            if (weight := layer._parameters.get(unit.slot.weight)) is not None:
+                self._weights.setdefault(weight, []).append(name)
+        self._modules = named_modules(model)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self._hide() as visible:  # backward() gets here too, and may run modules again
+            result = func(*args, **kwargs)
+            if visible:
+                self._note_op(func, args, kwargs, result)
+        return result
+
+    def layer(self, unit: Any, run: Callable[[], Any], x: Any) -> Any:
+        """Run a unit, and note it as one node."""
+        with self._hide() as visible:
+            result = run()
+            if visible and unit in self._names:
+                name, outputs = self._names[unit], _floats(result)
+                first = bool(outputs) and outputs[0].ndim + (unit.slot.input_axis or 0) == 1
+                self._add("layer", _floats(x), outputs, name=name, channels_first=first)
+                if outputs and unit.slot.input_axis is not None:
+                    self.record.multiply_adds[name] += outputs[0].numel() * math.prod(unit.shape[1:])
+        return result
+
+    def watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
+        kind = "norm" if is_foldable(module) else "dropout" if _DROPS.search(type(module).__name__) else None
+
+        def enter(module: nn.Module, args: Any) -> None:
+            self._stack.append((name, self._count))
+            self._hidden += kind is not None
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            self._hidden -= kind is not None
+            with self._hide() as visible:
+                if visible and kind is not None:
+                    self._add(kind, _floats(args), _floats(output), name=name)
+                first_value = self._stack.pop()[1]
+                if visible:
+                    self._note_return(name, module, output, first_value)
+
+        stack.callback(module.register_forward_pre_hook(enter).remove)
+        stack.callback(module.register_forward_hook(leave, prepend=True, always_call=True).remove)
+
+    def _note_op(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        kind = op_kinds.kind_of(func, args, kwargs)
+        if kind == "metadata":
+            return
+        tensors = _floats((args, kwargs))
+        outputs = _floats(args[0] if op_kinds.name_of(func) == "setitem" else result)
+        self._note_weights(func, kind, tensors, outputs)
+        inputs = [t for t in tensors if t in self._values]
+        if not inputs:
+            return
+        plain_add = len(tensors) == 2 and tensors[0].shape == tensors[1].shape and "alpha" not in kwargs
+        if (kind == "add" and not plain_add) or (kind in ("add", "cat") and len(inputs) < len(tensors)):
+            kind = "other"
+        bounds = op_kinds.clamp_bounds(func, args, kwargs) if kind == "clamp" else None
+        self._add(kind, inputs, outputs, bounds=bounds)
+
+    def _note_weights(self, func: Any, kind: str, tensors: list[Tensor], outputs: list[Tensor]) -> None:
+        """Find products that no QAT layer computes, and layers whose weight such a product reads."""
+        owners = [name for t in tensors for name in self._weights.get(t, ())]
+        if kind == "product" and outputs and (self._stack or any(t in self._values for t in tensors)):
+            where = self._stack[-1][0] if self._stack else ""
+            name = op_kinds.name_of(func)
+            self.record.float_products[f"{where}:{name}"] += _multiply_adds(name, tensors, outputs[0])
+            # A float layer that is tied to a quantized one has its own use of the weight.
+            attached = attachment(self._modules[where])
+            if attached is None or attached.float_reason is None:
+                self.record.borrowed.update(dict.fromkeys(owners, where))
+        elif (
+            owners and len(tensors) == 1 and outputs and outputs[0].ndim > 1 and outputs[0] is not tensors[0]
+        ):
+            self._weights[outputs[0]] = owners  # a transpose, slice or cast of the weight
+
+    def _note_return(self, name: str, module: nn.Module, output: Any, first_value: int) -> None:
+        self.record.calls[name] += 1
+        if isinstance(output, Tensor) and self._values.get(output, -1) >= first_value:
+            self.record.returns.append((name, self._values[output]))
+            if output.numel() and output.is_floating_point():
+                flat = output.detach().flatten()
+                self.samples.setdefault(name, []).append(
+                    torch.cat([thin(flat, 2**14), torch.stack(flat.aminmax())])
+                )
+        if not self._stack and module._modules and not getattr(attachment(module), "units", None):
+            self._add("output", _floats(output), [])
+
+    def _add(self, kind: str, inputs: list[Tensor], outputs: list[Tensor], **details: Any) -> None:
+        used = tuple(self._values[t] if t in self._values else self._new(t) for t in inputs)
+        made = tuple(self._new(t) for t in outputs)
+        in_model = any(attachment(self._modules[name]) is not None for name, _ in self._stack)
+        self.record.nodes.append(Node(kind, used, made, in_model=in_model, **details))
+
+    def _new(self, tensor: Tensor) -> int:
+        self._values[tensor] = self._count
+        self._count += 1
+        return self._count - 1
+
+    @contextmanager
+    def _hide(self) -> Iterator[bool]:
+        """Hide the ops inside, and yield whether this place itself is in sight."""
+        self._hidden += 1
+        try:
+            yield self._hidden == 1
+        finally:
+            self._hidden -= 1
+
+
+@contextmanager
+def recording(model: nn.Module) -> Iterator[Recorder]:
+    context, recorder = context_of(model), Recorder(model)
+    modules = named_modules(model)
+    scripted = {name for name, module in modules.items() if isinstance(module, torch.jit.ScriptModule)}
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            if scripted.isdisjoint(lineage(name)):
+                recorder.watch(name, module, stack)
+        stack.enter_context(eagerly())
+        stack.enter_context(recorder)
+        context.recorder = recorder
+        stack.callback(setattr, context, "recorder", None)
+        yield recorder
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Run compiled modules as plain Python, since compiled code ignores new hooks."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def _floats(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def _multiply_adds(name: str, tensors: list[Tensor], output: Tensor) -> int:
+    if name == "embedding" or len(tensors) < 2:
+        return 0
+    if name == "scaled_dot_product_attention":
+        query, key, value = tensors[:3]
+        return query.numel() // query.shape[-1] * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    if name.startswith("conv"):
+        return (tensors[0] if "transpose" in name else output).numel() * math.prod(tensors[1].shape[1:])
+    if name == "einsum":  # exact without batch indices, else an upper bound
+        return int(math.sqrt(tensors[0].numel() * tensors[1].numel() * output.numel()))
+    left = tensors[1] if name in ("addmm", "baddbmm", "rmatmul") else tensors[0]
+    return output.numel() * left.shape[-1]

@@ -1,0 +1,266 @@
+"""A prepared model's quantizer state as plain data, which `torch.load(weights_only=True)` reads."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.engines import engine_limits
+from qat_plugin.config.specs import Scheme, spec_from_data, spec_to_data
+from qat_plugin.training import tree
+from qat_plugin.training.context import Context
+from qat_plugin.training.layers import kind_of
+from qat_plugin.training.placement import set_output, sites
+from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
+from qat_plugin.training.sites import Site
+from qat_plugin.training.swapping import Choice, install, leave_float
+
+KEY = "qat_plugin"
+VERSION = 1
+_TENSORS = ("scale", "zero_point", "scale_moments", "zero_point_moments", "range", "count", "rejected")
+
+Snapshot = dict[str, Any]
+
+
+def take(model: nn.Module) -> Snapshot:
+    context: Context = tree.context_of(model)
+    names = {module: name for name, module in tree.named_modules(model).items()}
+    owners: dict[Quantizer, str] = {}
+    for name, site in sites(model):
+        owners.setdefault(site.quantizer, name)
+    owners.update(
+        {
+            unit.weight_quantizer: f"{name}:weight"
+            for name, _, unit in tree.units(model)
+            if unit.weight_quantizer
+        }
+    )
+    return {
+        "version": VERSION,
+        "engine": context.limits.engine,
+        "seven_bit_weights": context.limits.seven_bit_weights,
+        "planned": context.planned,
+        "observed_steps": context.observed_steps,
+        "float_products": dict(context.float_products),
+        "modules": {
+            name: {
+                "scheme": scheme_to_data(it.scheme),
+                "float_reason": it.float_reason,
+                "excluded": it.excluded,
+            }
+            for name, _, it in tree.attachments(model)
+            if it.scheme or it.float_reason or it.excluded
+        },
+        "units": {
+            name: {
+                "shape": list(unit.shape),
+                "norm": names.get(unit.norm),
+                "fused": unit.fused,
+                "feeds_codes": unit.feeds_codes,
+                "multiply_adds": unit.multiply_adds,
+            }
+            for name, _, unit in tree.units(model)
+        },
+        "sites": {
+            name: {"quantizer": owners[site.quantizer], "follows": site.follows, "bounds": site.bounds}
+            for name, site in sites(model)
+        },
+        "quantizers": {name: _quantizer_to_data(quantizer) for quantizer, name in owners.items()},
+    }
+
+
+def restore(model: nn.Module, snapshot: Snapshot) -> None:
+    """Give a model this state. A float model is prepared for it; a prepared one must have the same schemes."""
+    check_version(snapshot, VERSION, "quantizer state")
+    with damage_reported("The quantizer state"), torch.inference_mode(False):
+        modules, choices = tree.named_modules(model), choices_in(snapshot)
+        _check_fits(modules, choices, snapshot)
+        if tree.is_prepared(model):
+            asked = {name: Choice(it.scheme) for name, _, it in tree.attachments(model)}
+            check_same_schemes(snapshot, asked, tree.context_of(model).limits.seven_bit_weights)
+        else:
+            limits = engine_limits(snapshot["engine"], full_range_weights=not snapshot["seven_bit_weights"])
+            install(model, choices, Context(limits))
+            keep_in_state_dict(model)
+        _restore_state(model, choices, snapshot)
+
+
+def choices_in(snapshot: Snapshot) -> dict[str, Choice]:
+    return {
+        name: Choice(scheme_from_data(entry["scheme"]), entry["float_reason"], entry["excluded"])
+        for name, entry in snapshot["modules"].items()
+    }
+
+
+def check_same_schemes(snapshot: Snapshot, asked: Mapping[str, Choice], seven_bit_weights: bool) -> None:
+    stored = choices_in(snapshot)
+    for name in {**stored, **asked}:
+        was, now = (choices.get(name, Choice()).scheme for choices in (stored, asked))
+        if was != now:
+            raise ValueError(
+                f"The layer {name!r} was trained with the scheme {_difference(was, now)}, but is now asked to have "
+                f"{_difference(now, was)}. Use the scheme and rules that it was trained with, or load the weights "
+                "alone into a float model to start again."
+            )
+    if snapshot["seven_bit_weights"] != seven_bit_weights:
+        was_range, now_range = ("7-bit", "8-bit") if snapshot["seven_bit_weights"] else ("8-bit", "7-bit")
+        raise ValueError(
+            f"The model was trained for the engine {snapshot['engine']!r} with {was_range} weights, but is now asked "
+            f"to have {now_range} ones. Use the engine and full_range_weights that it was trained with."
+        )
+
+
+def check_version(data: Any, newest: int, what: str) -> None:
+    version = data.get("version") if isinstance(data, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(
+            f"The {what} has no valid format version ({version!r}); it is damaged or not qat_plugin's."
+        )
+    if version > newest:
+        raise ValueError(
+            f"The {what} has format version {version}, and this qat_plugin reads up to {newest}. Upgrade qat_plugin."
+        )
+
+
+@contextmanager
+def damage_reported(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"{what} is damaged or incomplete ({error!r}). Restore it from a copy.") from error
+
+
+def scheme_to_data(scheme: Scheme | None) -> dict[str, Any] | None:
+    return None if scheme is None else {role: spec_to_data(spec) for role, spec in vars(scheme).items()}
+
+
+def scheme_from_data(data: dict[str, Any] | None) -> Scheme | None:
+    return (
+        None if data is None else Scheme(spec_from_data(data["weight"]), spec_from_data(data["activation"]))
+    )
+
+
+def keep_in_state_dict(model: nn.Module) -> None:
+    """Carry the state in `state_dict()`'s metadata: the keys stay those of the float model."""
+    for _, module, attached in tree.attachments(model):
+        if attached.context is not None:
+            module.register_state_dict_post_hook(_on_state_dict)
+            module.register_load_state_dict_pre_hook(_on_load_state_dict)
+
+
+def _on_state_dict(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    # Once a call: for the module that was asked, or for a prepared part of a float one.
+    if not prefix or tree.attach(module).root:
+        metadata[KEY] = take(module)
+
+
+def _on_load_state_dict(
+    module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    context: Context = tree.context_of(module) if KEY in metadata or not prefix else None
+    if KEY in metadata:
+        restore(module, metadata[KEY])
+    elif (
+        context and context.observed_steps and not context.in_trainer and context.first_time("plain weights")
+    ):
+        warnings.warn(
+            "This state_dict holds no quantizer state, so the scales stay as they are. To keep scales, save "
+            "a prepared model's state_dict() with torch.save as it is, without copying it into a new dict.",
+            stacklevel=2,
+        )
+
+
+def _check_fits(modules: Mapping[str, nn.Module], choices: Mapping[str, Choice], snapshot: Snapshot) -> None:
+    outputs = [name.removesuffix(":output") for name in snapshot["sites"] if name.endswith(":output")]
+    norms = [entry["norm"] for entry in snapshot["units"].values() if entry["norm"] is not None]
+    for name in (*choices, *outputs, *norms):
+        if name not in modules:
+            raise ValueError(
+                f"The saved state has a module {name!r} that this model lacks. Load it into the model it came from."
+            )
+    for name, choice in choices.items():
+        layer = modules[name]
+        if choice.scheme is None or choice.float_reason:
+            continue
+        if (kind := kind_of(layer)) is None:
+            raise ValueError(
+                f"The saved state quantizes {name!r}, which here is a {type(layer).__name__}. Load it into the model "
+                "it came from, after the same calls of register_layer."
+            )
+        for slot in kind.slots(layer):
+            unit = tree.unit_name(name, slot.key)
+            shape, saved = slot.shape(layer), tuple(snapshot["units"][unit]["shape"])
+            if shape != saved:
+                raise ValueError(
+                    f"The weight of {unit!r} has the shape {saved} in the saved state, but {shape} in this model."
+                )
+
+
+def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Snapshot) -> None:
+    context: Context = tree.context_of(model)
+    modules = tree.named_modules(model)
+    for name, choice in choices.items():
+        if choice.scheme and choice.float_reason:
+            leave_float(modules[name], choice.float_reason)
+    for _, module, _ in list(tree.attachments(model)):
+        set_output(module, None)
+    shared: dict[str, ActivationQuantizer] = {}
+
+    def site(name: str, channel_axis: int = 1, channels: int = 1) -> Site:
+        entry = snapshot["sites"][name]
+        if (owner := entry["quantizer"]) not in shared:
+            data = snapshot["quantizers"][owner]
+            spec = spec_from_data(data["spec"])
+            assert spec is not None
+            shared[owner] = ActivationQuantizer(owner, spec, channel_axis, channels, context)
+            _load_quantizer(shared[owner], data, shared[owner].range.shape[1:])
+        bounds = entry["bounds"]
+        return Site(shared[owner], entry["follows"], None if bounds is None else (bounds[0], bounds[1]))
+
+    for name, _, unit in tree.units(model):
+        entry = snapshot["units"][name]
+        unit.norm = None if entry["norm"] is None else modules[entry["norm"]]
+        unit.fused, unit.feeds_codes, unit.multiply_adds = (
+            entry["fused"],
+            entry["feeds_codes"],
+            entry["multiply_adds"],
+        )
+        if unit.weight_quantizer is not None:
+            _load_quantizer(unit.weight_quantizer, snapshot["quantizers"][f"{name}:weight"], unit.scale_shape)
+        if unit.input is not None:
+            unit.input = site(f"{name}:input", unit.slot.input_axis, unit.shape[1] * unit.slot.groups)
+    for name in snapshot["sites"]:
+        if name.endswith(":output"):
+            set_output(modules[name.removesuffix(":output")], site(name))
+    context.planned, context.observed_steps = snapshot["planned"], snapshot["observed_steps"]
+    context.float_products = dict(snapshot["float_products"])
+
+
+def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:
+    tensors = {key: getattr(quantizer, key, None) for key in _TENSORS}
+    return {
+        "spec": spec_to_data(quantizer.spec),
+        "observes": getattr(quantizer, "observes", False),
+        **{key: value.detach().to("cpu", copy=True) for key, value in tensors.items() if value is not None},
+    }
+
+
+def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tuple[int, ...]) -> None:
+    scale: Tensor | None = data.get("scale")
+    if scale is not None and (scale.shape != scale_shape or not (scale.isfinite() & (scale > 0)).all()):
+        raise ValueError(
+            f"The saved scale of {quantizer.name} is damaged: it must be positive, of shape {tuple(scale_shape)}."
+        )
+    for key in _TENSORS:
+        if hasattr(quantizer, key):
+            setattr(quantizer, key, data[key].to(quantizer.error.device, copy=True) if key in data else None)
+    if isinstance(quantizer, ActivationQuantizer) and not data["observes"]:
+        quantizer.observes = quantizer.learned = False
+
+
+def _difference(scheme: Scheme | None, other: Scheme | None) -> str:
+    """Describe a scheme in just enough detail to tell it from the other."""
+    return "float" if scheme is None else repr(scheme) if str(scheme) == str(other) else str(scheme)

@@ -1,0 +1,69 @@
+"""Putting QAT layers into a model, and taking them out again."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch import nn
+
+from qat_plugin.config.rules import lineage
+from qat_plugin.config.specs import Scheme
+from qat_plugin.training import tree
+from qat_plugin.training.context import Context
+from qat_plugin.training.layers import kind_of
+from qat_plugin.training.layers.base import Layer, swap_class
+from qat_plugin.training.unit import FakeQuantUnit
+
+
+class Choice(NamedTuple):
+    """What becomes of one module. A module without weights has neither a scheme nor a reason."""
+
+    scheme: Scheme | None = None
+    float_reason: str | None = None
+    excluded: bool = False
+
+
+def install(model: nn.Module, choices: Mapping[str, Choice], context: Context) -> None:
+    modules = tree.named_modules(model)
+    root = tree.attach(modules[""])
+    root.context, root.root = context, True
+    for name, choice in choices.items():
+        if choice == Choice():
+            continue
+        attached = tree.attach(modules[name])
+        attached.scheme, attached.float_reason, attached.excluded = choice
+        if choice.scheme is not None:
+            _swap(name, modules[name], choice.scheme, context)
+            for outer in lineage(name):
+                tree.attach(modules[outer]).context = context
+
+
+def leave_float(layer: nn.Module, reason: str) -> None:
+    """Undo one layer's swap. Its scheme stays on record, as what was asked for."""
+    swap_class(layer, ())
+    attached = tree.attach(layer)
+    attached.units, attached.float_reason = {}, reason
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _swap(name: str, layer: nn.Module, scheme: Scheme, context: Context) -> None:
+    kind = kind_of(layer)
+    assert kind is not None
+    swap_class(layer, (kind,))
+    assert isinstance(layer, Layer)
+    with evaluating(layer):  # reading a spectral norm's weight in train mode would move it
+        for slot in layer.slots():
+            own = scheme if slot.input_axis is not None else Scheme(scheme.weight, None)
+            layer._qat.units[slot.key] = FakeQuantUnit(
+                tree.unit_name(name, slot.key), layer, slot, own, context
+            )

@@ -1,0 +1,86 @@
+"""What the plugin hangs on a model's modules, and finding it again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+# Children that torch.compile and checkpoint_wrapper put between a module and its name.
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@dataclass(eq=False)
+class Attachment:
+    """A module's share of the quantized model. Any submodule can thus be converted or saved alone."""
+
+    context: Any = None  # the `Context` of a prepared model; None once converted
+    root: bool = False  # this is the module that was prepared
+    engine: str | None = None  # set once converted
+    units: dict[str, Any] = field(default_factory=dict)  # a layer's weights, by their slots' keys
+    output: Any = None  # the quantizer on the module's output
+    scheme: Any = None  # what was asked for this layer
+    float_reason: str | None = None
+    excluded: bool = False  # a rule keeps this module and its output in float
+
+
+def attachment(module: nn.Module) -> Attachment | None:
+    return vars(module).get("_qat")
+
+
+def attach(module: nn.Module) -> Attachment:
+    return vars(module).setdefault("_qat", Attachment())
+
+
+def attachments(model: nn.Module) -> Iterator[tuple[str, nn.Module, Attachment]]:
+    for name, module in named_modules(model).items():
+        if (attached := attachment(module)) is not None:
+            yield name, module, attached
+
+
+def units(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Yield the name, layer and unit of every quantized weight."""
+    for name, layer, attached in attachments(model):
+        for key, unit in attached.units.items():
+            yield unit_name(name, key), layer, unit
+
+
+def unit_name(layer_name: str, key: str) -> str:
+    return layer_name if key == "weight" else f"{layer_name}.{key}".lstrip(".")
+
+
+def is_prepared(model: nn.Module) -> bool:
+    return any(attached.context is not None for _, _, attached in attachments(model))
+
+
+def is_converted(model: nn.Module) -> bool:
+    return any(attached.engine is not None for _, _, attached in attachments(model))
+
+
+def context_of(model: nn.Module) -> Any:
+    contexts = {attached.context for _, _, attached in attachments(model)} - {None}
+    if len(contexts) > 1:
+        raise ValueError(
+            "Parts of this model were prepared separately. Prepare it once, as a whole, with rules."
+        )
+    if not contexts:
+        state = "is converted already" if is_converted(model) else "is not prepared"
+        raise ValueError(
+            f"This {type(model).__name__} {state}. Pass a model that was fitted with QATCallback, "
+            "loaded by load_checkpoint, or went through prepare and calibrate."
+        )
+    return contexts.pop()
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Modules by names that stay the same whether or not they are compiled or checkpointed."""
+    return {plain_name(name): module for name, module in model.named_modules()}
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a tensor that FSDP has sharded. Every rank must call this together."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

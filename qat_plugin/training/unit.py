@@ -1,0 +1,127 @@
+"""One weight of a layer in training, with the quantizers around its product."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.engines import exchanges_codes
+from qat_plugin.config.qparams import Fixed
+from qat_plugin.config.specs import Scheme
+from qat_plugin.numerics.arithmetic import quantize
+from qat_plugin.training.context import Context
+from qat_plugin.training.folding import norm_affine, rounded_bias
+from qat_plugin.training.quantizer import ActivationQuantizer, Qparams, Quantizer, tiled_shape, weight_tiling
+from qat_plugin.training.sites import Site
+from qat_plugin.training.slots import Slot
+from qat_plugin.training.tree import whole
+
+
+class FakeQuantUnit:
+    """Computes in float what its converted twin, `IntegerUnit`, computes in integers."""
+
+    def __init__(self, name: str, layer: Any, slot: Slot, scheme: Scheme, context: Context) -> None:
+        self.name, self.slot, self.scheme, self.context = name, slot, scheme, context
+        self.shape = slot.shape(layer)
+        self.weight_quantizer: Quantizer | None = None
+        self.input: Site | None = None
+        if (spec := scheme.weight) is not None:
+            codes, tiling = context.limits.weight_codes(scheme), weight_tiling(spec)
+            self.weight_quantizer = Quantizer(f"{name}:weight", spec, codes, tiling, context)
+            if isinstance(spec.qparams, Fixed):
+                self.weight_quantizer.hold_fixed(self.scale_shape)
+        if (spec := scheme.activation) is not None:
+            assert slot.input_axis is not None
+            channels = self.shape[1] * slot.groups
+            self.input = Site(ActivationQuantizer(f"{name}:input", spec, slot.input_axis, channels, context))
+        self.exchanges_codes = slot.op is not None and exchanges_codes(scheme)
+        # The plan sets these.
+        self.norm: nn.Module | None = None  # the BatchNorm that conversion folds into this weight
+        self.fused: str | None = None  # the activation that the kernel's saturation stands in for
+        self.feeds_codes = False  # whether the output goes on to a quantizer without a float op between
+        self.multiply_adds = 0
+
+    def __call__(self, layer: Any, x: Tensor) -> Tensor:
+        return self.run(lambda: self._product(layer, x), x)
+
+    def run(self, compute: Callable[[], Any], x: Any) -> Any:
+        """Call code that multiplies `x` by this weight, so that a record of the data flow shows it as one op."""
+        recorder = self.context.recorder
+        return compute() if recorder is None else recorder.layer(self, compute, x)
+
+    def quantize_input(self, x: Tensor) -> Tensor:
+        return x if self.input is None else self.input(x)
+
+    def weight(self, layer: Any) -> Tensor:
+        """The weight as the layer computes with it now, laid out as [out, in, ...]."""
+        return self._weight(layer)[0]
+
+    def weight_source(self, layer: Any) -> Tensor:
+        """What the weight quantizer is given, for use outside forward."""
+        return self._tiled(self._folded(self.slot.standardize(whole(layer.read_weight(self.slot).detach()))))
+
+    def weight_codes(self, layer: Any) -> tuple[Tensor, Qparams]:
+        quantizer = self.weight_quantizer
+        assert quantizer is not None
+        source = self.weight_source(layer)
+        scale, zero_point = quantizer.qparams(source)
+        return quantize(source, scale, zero_point, quantizer.codes, quantizer.tiling), (scale, zero_point)
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        assert self.scheme.weight is not None
+        return weight_tiling(self.scheme.weight).scale_shape(tiled_shape(self.shape, self.scheme.weight))
+
+    @property
+    def trains_folded(self) -> bool:
+        """One scale for all channels cannot take BatchNorm's gains afterwards, so the codes hold them."""
+        spec = self.scheme.weight
+        return self.norm is not None and spec is not None and spec.granularity == "tensor"
+
+    def _product(self, layer: Any, x: Tensor) -> Tensor:
+        assert self.slot.op is not None
+        x = self.quantize_input(x)
+        weight, scale = self._weight(layer)
+        bias = self.slot.read_bias(layer)
+        if scale is not None and self.exchanges_codes:
+            bias = self._round_bias(bias, scale.detach(), weight.dtype)
+        return self.slot.op(x, weight, bias)
+
+    def _weight(self, layer: Any) -> tuple[Tensor, Tensor | None]:
+        weight = self.slot.standardize(layer.read_weight(self.slot))
+        if self.weight_quantizer is None or not self.context.quantize:
+            return weight, None
+        source = self._tiled(self._folded(weight))
+        scale, zero_point = self.weight_quantizer.qparams(source)
+        result = self.weight_quantizer.apply(source, scale, zero_point)
+        if result.ndim != weight.ndim:
+            result = result.reshape(weight.shape)
+        if self.trains_folded:
+            gain = self._gain(weight)
+            # A channel with gamma 0 keeps its float weight, or gamma would get no gradient.
+            result = torch.where(gain == 0, weight, (result / gain.where(gain != 0, 1)).to(weight.dtype))
+        return result, scale
+
+    def _round_bias(self, bias: Tensor | None, weight_scale: Tensor, dtype: torch.dtype) -> Tensor | None:
+        assert self.input is not None
+        quantizer, norm = self.input.quantizer, self.norm
+        # In train mode BatchNorm takes off the batch's mean, and any change of bias with it.
+        if quantizer.scale is None or (bias is None if norm is None else norm.training):
+            return bias
+        step = quantizer.qparams(weight_scale)[0].detach() * weight_scale
+        return rounded_bias(
+            bias, step, None if norm is None else norm_affine(norm), self.trains_folded, dtype
+        )
+
+    def _folded(self, weight: Tensor) -> Tensor:
+        return weight * self._gain(weight) if self.trains_folded else weight
+
+    def _gain(self, weight: Tensor) -> Tensor:
+        assert self.norm is not None
+        return norm_affine(self.norm)[0].view(-1, *[1] * (weight.ndim - 1))
+
+    def _tiled(self, weight: Tensor) -> Tensor:
+        assert self.scheme.weight is not None
+        shape = tiled_shape(self.shape, self.scheme.weight)
+        return weight if shape == self.shape else weight.reshape(shape)
