@@ -5,8 +5,8 @@ from qat_plugin.config.qparams import EMA, MSE, Dynamic, Fixed, Learned, MinMax,
 from qat_plugin.config.rules import Rule
 from qat_plugin.config.schedule import Schedule
 from qat_plugin.config.specs import QuantSpec, Scheme
+from qat_plugin.export.convert import convert
 from qat_plugin.export.saved import load_quantized, save_quantized
-from qat_plugin.inference.convert import convert
 from qat_plugin.training.prepare import calibrate, prepare
 
 __all__ = [
