@@ -252,15 +252,18 @@ def test_add_is_within_one_code(engine, scale, shape):
     assert got.stride() == a.stride()
 
 
-def test_max_pool_equals_the_float_one():
+@pytest.mark.parametrize("engine", ["auto", "reference"])
+@pytest.mark.parametrize("setting", torch.backends.quantized.supported_engines)
+def test_max_pool_equals_the_float_one(engine, setting, global_engine):
+    global_engine.engine = setting
     pick = random.Random(0).choice
     for _ in range(200):
         size = (pick([1, 2, 3, 5]), pick([1, 2, 3]))
         padding = tuple(pick(range(n // 2 + 1)) for n in size)
         settings = (size, pick([None, 1, 2, (3, 2)]), padding, pick([1, 2]), pick([False, True]))
-        x = codes(pick([0, 2]), pick([9, 10, 30]), pick([5, 6, 31]), 3).movedim(-1, 1)
+        x = codes(pick([0, 1, 2]), pick([9, 10, 30]), pick([5, 6, 31]), pick([1, 3, 40])).movedim(-1, 1)
         expected = F.max_pool2d(x.float(), *settings).clamp(min=0).byte()
-        assert torch.equal(engines.max_pool("auto", x, *settings), expected), settings
+        assert torch.equal(engines.max_pool(engine, x, *settings), expected), settings
 
 
 @pytest.mark.parametrize("grid", [Grid(0.25, 0), Grid(0.1, 127), Grid(0.037, 8, 1, 15), Grid(3.0, 255)])

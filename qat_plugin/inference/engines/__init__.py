@@ -1,5 +1,6 @@
 """Chooses the kernel that runs an integer product, and offers the other operations on codes."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 
 import torch
@@ -96,14 +97,20 @@ def add(engine: str, a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: G
 def max_pool(
     engine: str,
     codes: Tensor,
-    kernel_size: Pair,
-    stride: Pair | None = None,
-    padding: Pair = 0,
-    dilation: Pair = 1,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """`F.max_pool2d` on codes. Plain ops come close to the engines' own kernels, so all share them."""
-    return reference.max_pool(codes, kernel_size, stride, padding, dilation, ceil_mode)
+    """`F.max_pool2d` on codes."""
+    size, step, pad, gap = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
+    fused = engine != "reference" and quint8.can_max_pool(codes, size, gap)
+    return (quint8.max_pool if fused else reference.max_pool)(codes, size, step, pad, gap, ceil_mode)
+
+
+def _pair(value: int | Sequence[int]) -> Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
 def _available(backend: str) -> bool:

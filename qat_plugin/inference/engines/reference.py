@@ -6,7 +6,7 @@ from torch import Tensor
 from qat_plugin.inference.engines.interface import Grid, Product
 from qat_plugin.numerics.ops import Linear
 
-Pair = int | tuple[int, ...] | list[int]
+Pair = tuple[int, int]
 
 # Floats near 1.5 * 2**23 lie one apart, so adding it rounds half to even and leaves the integer in the
 # lowest bits. With the cast from int32, that is three times faster than `round` and a cast from float.
@@ -66,10 +66,10 @@ def add(a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tenso
 
 
 def max_pool(
-    codes: Tensor, kernel_size: Pair, stride: Pair | None, padding: Pair, dilation: Pair, ceil_mode: bool
+    codes: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool
 ) -> Tensor:
     """One axis after the other, since `max_pool2d` raises on large channels-last bytes."""
-    settings = [_pair(value) for value in (kernel_size, stride or kernel_size, padding, dilation)]
+    settings = (kernel_size, stride, padding, dilation)
     for axis, (size, step, pad, gap) in enumerate(zip(*settings, strict=True), start=codes.ndim - 2):
         length, reach = codes.shape[axis], gap * (size - 1) + 1
         count = (length + 2 * pad - reach + (step - 1) * ceil_mode) // step + 1
@@ -91,10 +91,6 @@ def max_pool(
                 torch.maximum(part, codes[(slice(None),) * axis + (taps,)], out=part)
         codes = result
     return codes
-
-
-def _pair(value: Pair) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
 def _round_to_codes(steps: Tensor, zero_point: int, low: int, high: int) -> Tensor:
