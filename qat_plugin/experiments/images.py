@@ -1,0 +1,100 @@
+"""Image data modules."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+from torch.utils.data import TensorDataset
+
+from qat_plugin.experiments.download import Content, fetch_missing, unpack
+from qat_plugin.experiments.splits import Splits
+from qat_plugin.extras import require
+
+
+class Digits(Splits):
+    """scikit-learn's 1,797 handwritten digits, enlarged to 16 pixels a side. Every fifth is a test image."""
+
+    def __init__(self, batch_size: int = 64) -> None:
+        super().__init__(batch_size)
+
+    def read(self) -> tuple[TensorDataset, TensorDataset]:
+        digits = require("sklearn.datasets", extra="recipes").load_digits()
+        images = interpolate(torch.tensor(digits.images).float()[:, None] / 16, size=16, mode="bilinear")
+        labels = torch.tensor(digits.target)
+        test = torch.arange(len(labels)) % 5 == 0
+        return TensorDataset(images[~test], labels[~test]), TensorDataset(images[test], labels[test])
+
+
+class FashionMNIST(Splits):
+    """Zalando's 60,000 training and 10,000 test images, from `root`. Missing files come from `url`."""
+
+    URL = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
+    MEAN, STD = 0.2860, 0.3530
+    FILES = {  # noqa: RUF012
+        "train-images-idx3-ubyte.gz": Content(
+            47_040_016, "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888"
+        ),
+        "train-labels-idx1-ubyte.gz": Content(
+            60_008, "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9"
+        ),
+        "t10k-images-idx3-ubyte.gz": Content(
+            7_840_016, "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b"
+        ),
+        "t10k-labels-idx1-ubyte.gz": Content(
+            10_008, "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34"
+        ),
+    }
+
+    def __init__(self, root: str | Path, batch_size: int = 128, url: str = URL) -> None:
+        super().__init__(batch_size)
+        self.root, self.url = Path(root).expanduser(), url
+
+    def prepare_data(self) -> None:
+        fetch_missing(self.url, self.FILES, self.root)
+
+    def read(self) -> tuple[TensorDataset, TensorDataset]:
+        return self._split("train"), self._split("t10k")
+
+    def _split(self, prefix: str) -> TensorDataset:
+        pixels = self._values(f"{prefix}-images-idx3-ubyte.gz", header=16).view(-1, 1, 28, 28)
+        labels = self._values(f"{prefix}-labels-idx1-ubyte.gz", header=8)
+        return TensorDataset(pixels.div(255).sub_(self.MEAN).div_(self.STD), labels.long())
+
+    def _values(self, name: str, header: int) -> Tensor:
+        path = self.root / name
+        content = unpack(path.read_bytes(), self.FILES[name], path)
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header)
+
+
+class ImageFolder(Splits):
+    """`root/train/CLASS/*` and `root/val/CLASS/*`, cropped and normalised as a timm model expects."""
+
+    def __init__(self, root: str | Path, timm_name: str, batch_size: int = 32, num_workers: int = 0) -> None:
+        super().__init__(batch_size, num_workers)
+        self.root, self.timm_name = Path(root).expanduser(), timm_name
+
+    def read(self) -> tuple[Any, Any]:
+        timm, datasets = require("timm", extra="timm"), require("torchvision.datasets", extra="timm")
+        count_classes(self.root)
+        source = timm.get_pretrained_cfg(self.timm_name)
+        if source is None:
+            raise ValueError(f"timm has no model {self.timm_name!r}; see timm.list_models().")
+        options = timm.data.resolve_data_config(pretrained_cfg=source.to_dict())
+        return (
+            datasets.ImageFolder(
+                self.root / "train", timm.data.create_transform(**options, is_training=True)
+            ),
+            datasets.ImageFolder(self.root / "val", timm.data.create_transform(**options)),
+        )
+
+
+def count_classes(root: str | Path) -> int:
+    """The number of classes in an image folder. Labels go by position, so both splits must hold them all."""
+    folders = [Path(root).expanduser() / split for split in ("train", "val")]
+    train, val = ({path.name for path in folder.glob("*") if path.is_dir()} for folder in folders)
+    if not train or train != val:
+        found = f"Only one of them holds {', '.join(sorted(train ^ val)[:5])}" if train else "Found none"
+        raise ValueError(f"{folders[0]} and {folders[1]} each need one folder of images a class. {found}.")
+    return len(train)
