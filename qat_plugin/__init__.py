@@ -6,7 +6,11 @@ from qat_plugin.config.rules import Rule
 from qat_plugin.config.schedule import Schedule
 from qat_plugin.config.specs import QuantSpec, Scheme
 from qat_plugin.export.convert import convert
+from qat_plugin.export.onnx.api import export_onnx
 from qat_plugin.export.saved import load_quantized, save_quantized
+from qat_plugin.lightning.callback import QATCallback
+from qat_plugin.lightning.checkpoints import load_checkpoint
+from qat_plugin.training.layers.own_forward import register_layer
 from qat_plugin.training.prepare import calibrate, prepare
 
 __all__ = [
@@ -17,14 +21,18 @@ __all__ = [
     "Learned",
     "MinMax",
     "Percentile",
+    "QATCallback",
     "QuantSpec",
     "Rule",
     "Schedule",
     "Scheme",
     "calibrate",
     "convert",
+    "export_onnx",
     "functional",
+    "load_checkpoint",
     "load_quantized",
     "prepare",
+    "register_layer",
     "save_quantized",
 ]

@@ -18,6 +18,7 @@ from qat_plugin.inference.modules import FoldedNorm, IntegerLayer, OutputQuantiz
 from qat_plugin.inference.unit import IntegerUnit
 from qat_plugin.training import tree
 from qat_plugin.training.layers import kind_of
+from qat_plugin.training.layers.attention import avoid_fused_paths
 from qat_plugin.training.layers.base import float_class, layer_class
 
 # Hooks that compute a tensor from others before each forward, and the suffixes of those others.
@@ -57,8 +58,9 @@ def assemble(model: nn.Module, parts: Parts) -> nn.Module:
     integer = [
         name for name, units in parts.units.items() if any(unit.exchanges_codes for unit in units.values())
     ]
-    for name in {outer for name in (*integer, *parts.outputs) for outer in lineage(name) if outer != name}:
-        scope.enclose(modules[name])
+    for outer in {outer for name in (*integer, *parts.outputs) for outer in lineage(name) if outer != name}:
+        scope.enclose(modules[outer])
+    avoid_fused_paths(modules[outer] for name in parts.units for outer in lineage(name))
     return result.eval().requires_grad_(False)
 
 
@@ -87,16 +89,12 @@ def _copy(model: nn.Module, parts: Parts) -> nn.Module:
         elif type(module).__module__.startswith("torch.distributed.fsdp"):  # these refuse deepcopy
             memo[id(module)] = object.__new__(float_class(module))
             states[module] = {k: v for k, v in module.__getstate__().items() if "composable_api" not in k}
-    gone = {
-        part
-        for layer in states
-        for key, child in layer._modules.items()
-        if key not in states[layer]["_modules"] and child
-        for part in child.modules()
-    }
-    for module in modules.values():
-        if module not in gone:
-            _seed(memo, states.get(module, vars(module)))
+    pending, reached = [model], set()
+    while pending:
+        if (module := pending.pop()) is not None and module not in reached:
+            reached.add(module)
+            _seed(memo, state := states.get(module, vars(module)))
+            pending.extend(state["_modules"].values())
     for name, module in reversed(list(model.named_modules())):
         if (inner := modules[tree.plain_name(name)]) is not module:  # a compile or checkpoint wrapper
             memo[id(module)] = copy.deepcopy(inner, memo)

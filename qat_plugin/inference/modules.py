@@ -50,7 +50,7 @@ class IntegerLayer(nn.Module):
             return units[0].slot.as_stored(torch.cat([unit.weight(self) for unit in units]))
 
         first = units[0]
-        if not first.packed.codes.is_cpu:
+        if not first.packed.codes.is_cpu or torch.compiler.is_exporting():
             return unpack()
         shape = first.slot.as_stored(
             torch.empty(first.packed.shape[0] * len(units), *first.packed.shape[1:], device="meta")

@@ -88,6 +88,15 @@ class PackedWeight(Frozen):
     def real(self) -> Tensor:
         return dequantize(self.unpacked(), *self.qparams(), self.tiling).view(self.shape)
 
+    def rows(self, indices: Tensor) -> Tensor:
+        """Some rows of a matrix in float, without unpacking the others if each row fills whole bytes."""
+        height, width = self.shape
+        if width * self.format.bits % 8:
+            return self.real().index_select(0, indices)
+        data = self.codes.view(height, -1).index_select(0, indices).flatten()
+        scale, zero_point = (t if t is None or t.ndim == 0 else t[indices] for t in self.qparams())
+        return dequantize(unpack(data, self.format, (len(indices), width)), scale, zero_point, self.tiling)  # type: ignore[arg-type]
+
     def extra_repr(self) -> str:
         return str(self.spec)
 

@@ -80,6 +80,11 @@ class IntegerUnit(Frozen):
             weight = (weight / self._gain(weight.ndim)).nan_to_num(0, 0, 0)
         return weight.to(self.dtype)
 
+    def rows(self, layer: Any, indices: Tensor) -> Tensor:
+        assert self.packed is not None
+        rows = self.packed.rows(indices.reshape(-1))
+        return rows.to(self.dtype).view(*indices.shape, self.packed.shape[1])
+
     @property
     def holds_gain(self) -> bool:
         """Whether the codes were trained with BatchNorm's gain in them, as per-tensor ones are."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qat_plugin.config.engines import Limits
+from qat_plugin.config.schedule import Phase, Time
 
 
 @dataclass(eq=False)
@@ -19,6 +20,9 @@ class Context:
     probe: Callable[..., None] | None = None  # called with (quantizer, x, result, scale, zero_point)
     recorder: Any = None
     # Progress.
+    phase: Phase = Phase.FLOAT
+    origin: Time | None = None  # the point of the Trainer's run that the schedule counts from
+    generation: int = 0  # goes up whenever quantizers are replaced
     planned: bool = False
     observed_steps: int = 0
     float_products: dict[str, int] = field(default_factory=dict)  # multiply-adds outside any QAT layer

@@ -20,7 +20,7 @@ class ScaleOptimizer:
     """
 
     def __init__(self, quantizers: Sequence[Quantizer], reduce_sum: Reduce | None = None) -> None:
-        self.quantizers = [q for q in quantizers if q.learned and q.scale is not None]
+        self.quantizers = list(quantizers)
         self._reduce_sum = reduce_sum
         self._scales: list[Tensor] = [q.scale for q in self.quantizers if q.scale is not None]
         self._shifted = [q for q in self.quantizers if _learns_offset(q)]
@@ -78,6 +78,11 @@ class ScaleOptimizer:
             torch._foreach_clamp_max_(self._zero_points, [q.codes.max for q in self._shifted])
         for leaf in self._leaves:
             leaf.grad = None
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a load or a move has given the quantizers other tensors."""
+        return any(q.scale is not scale for q, scale in zip(self.quantizers, self._scales, strict=True))
 
     def stop(self) -> None:
         for leaf in self._leaves:

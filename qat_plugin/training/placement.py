@@ -47,6 +47,7 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
             site.quantizer.observe(sample, site.bounds)
     context.float_products = dict(sum((record.float_products for record in records), Counter[str]()))
     context.planned = True
+    context.generation += 1
 
 
 def set_output(module: nn.Module, site: Site | None) -> None:

@@ -44,12 +44,16 @@ def prepare(
     if tree.is_prepared(model) or tree.is_converted(model):
         raise ValueError(f"This {type(model).__name__} is quantized already; prepare a fresh float one.")
     limits = engine_limits(engine, full_range_weights=full_range_weights)
-    choices = choose(model, resolve_scheme(scheme), check_rules(rules), limits)
+    prepare_for(model, resolve_scheme(scheme), check_rules(rules), limits)
+    return model
+
+
+def prepare_for(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limits) -> None:
+    choices = choose(model, scheme, rules, limits)
     if not any(choice.scheme for choice in choices.values()):
-        warnings.warn("The scheme and rules leave every layer in float: nothing is quantized.", stacklevel=2)
+        warnings.warn("The scheme and rules leave every layer in float: nothing is quantized.", stacklevel=3)
     install(model, choices, Context(limits))
     snapshot.keep_in_state_dict(model)
-    return model
 
 
 def calibrate(model: Model, batches: Iterable[Any]) -> Model:
@@ -76,8 +80,7 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
         context.quantize, context.observe = quantized, False
     if context.observed_steps == steps_before:
         raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
-    context.quantize = True
-    ranges.settle_weights()
+    ranges.end_calibration()
     ranges.warn_of_odd_batches()
     return model
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.qparams import Fixed
+from qat_plugin.config.schedule import Phase
 from qat_plugin.training import tree
 from qat_plugin.training.context import Context
 from qat_plugin.training.observers import estimate_range, merge_range
@@ -65,9 +66,12 @@ class Ranges:
         for quantizer in self.activations:
             quantizer.seen.fill_(-math.inf)
 
-    def settle_weights(self) -> None:
-        """End calibration: run the searches that are too slow for every forward."""
-        self._hold_weights(lambda quantizer: quantizer.searches or quantizer.learned)
+    def end_calibration(self) -> None:
+        """Switch fake quantization on, after the weight searches that are too slow for every forward."""
+        if self.context.phase < Phase.FAKE_QUANT:
+            self._hold_weights(lambda quantizer: quantizer.searches or quantizer.learned)
+            self.context.phase = Phase.FAKE_QUANT
+        self.context.quantize = True
 
     def freeze_weights(self) -> None:
         self._hold_weights(lambda quantizer: quantizer.scale is None)
@@ -97,8 +101,11 @@ class Ranges:
             if wanted(quantizer := unit.weight_quantizer):
                 with evaluating(layer):
                     source = unit.weight_source(layer)
-                ends = estimate_range(source, quantizer.spec, quantizer.codes, quantizer.tiling)
-                quantizer.hold(*quantizer.from_range(*_borrow_where_empty(*ends)))
+                low, high = estimate_range(source, quantizer.spec, quantizer.codes, quantizer.tiling)
+                if unit.trains_folded and self._reduce_max is not None:  # BatchNorm differs between ranks
+                    self._reduce_max(ends := torch.stack([-low, high]))
+                    low, high = -ends[0], ends[1]
+                quantizer.hold(*quantizer.from_range(*_borrow_where_empty(low, high)))
 
 
 def _borrow_where_empty(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:

@@ -127,9 +127,13 @@ class Recorder(TorchFunctionMode):
             name = op_kinds.name_of(func)
             self.record.float_products[f"{where}:{name}"] += _multiply_adds(name, tensors, outputs[0])
             # A float layer that is tied to a quantized one has its own use of the weight.
-            attached = attachment(self._modules[where])
-            if attached is None or attached.float_reason is None:
-                self.record.borrowed.update(dict.fromkeys(owners, where))
+            tied = {
+                name
+                for own in self._modules[where]._parameters.values()
+                if own is not None
+                for name in self._weights.get(own, ())
+            }
+            self.record.borrowed.update({name: where for name in owners if name not in tied})
         elif (
             owners and len(tensors) == 1 and outputs and outputs[0].ndim > 1 and outputs[0] is not tensors[0]
         ):

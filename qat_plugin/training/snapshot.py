@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.engines import engine_limits
+from qat_plugin.config.schedule import Phase, Time
 from qat_plugin.config.specs import Scheme, spec_from_data, spec_to_data
 from qat_plugin.training import tree
 from qat_plugin.training.context import Context
@@ -42,6 +43,8 @@ def take(model: nn.Module) -> Snapshot:
         "version": VERSION,
         "engine": context.limits.engine,
         "seven_bit_weights": context.limits.seven_bit_weights,
+        "phase": context.phase.name,
+        "origin": context.origin and list(context.origin),
         "planned": context.planned,
         "observed_steps": context.observed_steps,
         "float_products": dict(context.float_products),
@@ -76,8 +79,8 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
     """Give a model this state. A float model is prepared for it; a prepared one must have the same schemes."""
     check_version(snapshot, VERSION, "quantizer state")
     with damage_reported("The quantizer state"), torch.inference_mode(False):
-        modules, choices = tree.named_modules(model), choices_in(snapshot)
-        _check_fits(modules, choices, snapshot)
+        choices = choices_in(snapshot)
+        check_fits(model, snapshot)
         if tree.is_prepared(model):
             asked = {name: Choice(it.scheme) for name, _, it in tree.attachments(model)}
             check_same_schemes(snapshot, asked, tree.context_of(model).limits.seven_bit_weights)
@@ -86,6 +89,21 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
             install(model, choices, Context(limits))
             keep_in_state_dict(model)
         _restore_state(model, choices, snapshot)
+
+
+def reset(model: nn.Module) -> None:
+    """Forget the plan and every range, as if the model had just been prepared."""
+    choices = {}
+    for name, module, it in list(tree.attachments(model)):
+        choices[name] = Choice(it.scheme, None if it.scheme else it.float_reason, it.excluded)
+        set_output(module, None)
+    context: Context = tree.context_of(model)
+    vars(context).update(vars(Context(context.limits, generation=context.generation + 1)))
+    install(model, choices, context)
+
+
+def origin_in(snapshot: Snapshot) -> Time | None:
+    return None if snapshot["origin"] is None else Time(*snapshot["origin"])
 
 
 def choices_in(snapshot: Snapshot) -> dict[str, Choice]:
@@ -173,7 +191,8 @@ def _on_load_state_dict(
         )
 
 
-def _check_fits(modules: Mapping[str, nn.Module], choices: Mapping[str, Choice], snapshot: Snapshot) -> None:
+def check_fits(model: nn.Module, snapshot: Snapshot) -> None:
+    modules, choices = tree.named_modules(model), choices_in(snapshot)
     outputs = [name.removesuffix(":output") for name in snapshot["sites"] if name.endswith(":output")]
     norms = [entry["norm"] for entry in snapshot["units"].values() if entry["norm"] is not None]
     for name in (*choices, *outputs, *norms):
@@ -236,7 +255,9 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
         if name.endswith(":output"):
             set_output(modules[name.removesuffix(":output")], site(name))
     context.planned, context.observed_steps = snapshot["planned"], snapshot["observed_steps"]
+    context.phase, context.origin = Phase[snapshot["phase"]], origin_in(snapshot)
     context.float_products = dict(snapshot["float_products"])
+    context.generation += 1
 
 
 def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from qat_plugin.config.specs import Scheme
 from qat_plugin.training import tree
 from qat_plugin.training.context import Context
 from qat_plugin.training.layers import kind_of
+from qat_plugin.training.layers.attention import avoid_fused_paths
 from qat_plugin.training.layers.base import Layer, swap_class
 from qat_plugin.training.unit import FakeQuantUnit
 
@@ -27,6 +28,10 @@ def install(model: nn.Module, choices: Mapping[str, Choice], context: Context) -
     modules = tree.named_modules(model)
     root = tree.attach(modules[""])
     root.context, root.root = context, True
+    containers = {outer for name, choice in choices.items() if choice.scheme for outer in lineage(name)}
+    for name in containers:
+        tree.attach(modules[name]).context = context
+    avoid_fused_paths(modules[name] for name in containers)
     for name, choice in choices.items():
         if choice == Choice():
             continue
@@ -34,8 +39,6 @@ def install(model: nn.Module, choices: Mapping[str, Choice], context: Context) -
         attached.scheme, attached.float_reason, attached.excluded = choice
         if choice.scheme is not None:
             _swap(name, modules[name], choice.scheme, context)
-            for outer in lineage(name):
-                tree.attach(modules[outer]).context = context
 
 
 def leave_float(layer: nn.Module, reason: str) -> None:

@@ -83,4 +83,5 @@ def plain_name(name: str) -> str:
 
 def whole(tensor: Tensor) -> Tensor:
     """Gather a tensor that FSDP has sharded. Every rank must call this together."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    mesh = getattr(tensor, "device_mesh", None)
+    return tensor if mesh is None else tensor.to(mesh.device_type).full_tensor()  # type: ignore[attr-defined]

@@ -57,6 +57,23 @@ class FakeQuantUnit:
         """The weight as the layer computes with it now, laid out as [out, in, ...]."""
         return self._weight(layer)[0]
 
+    def rows(self, layer: Any, indices: Tensor) -> Tensor:
+        """Look up rows of the weight, and quantize only those."""
+        weight, quantizer = layer.read_weight(self.slot), self.weight_quantizer
+        if quantizer is None or not self.context.quantize:
+            return layer.look_up(indices, weight)
+        flat = indices.reshape(-1)
+        rows = layer.look_up(flat, weight)
+        rows_decide = quantizer.spec.granularity != "tensor" and quantizer.spec.scale_format != "e4m3"
+        if quantizer.scale is None and rows_decide:
+            rows = quantizer(rows)
+        else:
+            scale, zero_point = (
+                t if t is None or t.ndim == 0 else t[flat] for t in quantizer.qparams(weight)
+            )
+            rows = quantizer.apply(rows, scale, zero_point)  # type: ignore[arg-type]
+        return rows.view(*indices.shape, self.shape[1])
+
     def weight_source(self, layer: Any) -> Tensor:
         """What the weight quantizer is given, for use outside forward."""
         return self._tiled(self._folded(self.slot.standardize(whole(layer.read_weight(self.slot).detach()))))

@@ -2,11 +2,16 @@
 
 from torch import nn
 
+from qat_plugin.training.layers.attention import Attention
 from qat_plugin.training.layers.base import Layer
-from qat_plugin.training.layers.conv import Conv
-from qat_plugin.training.layers.linear import Linear
+from qat_plugin.training.layers.conv import Conv, ConvTranspose
+from qat_plugin.training.layers.embedding import Embedding
+from qat_plugin.training.layers.linear import Linear, TransposedLinear
+from qat_plugin.training.layers.lora import Lora
+from qat_plugin.training.layers.own_forward import OwnForward, Recurrent
 
-KINDS: tuple[type[Layer], ...] = (Linear, Conv)
+# The first that accepts a module is its kind.
+KINDS = (Linear, Conv, ConvTranspose, Embedding, Attention, TransposedLinear, Lora, Recurrent, OwnForward)
 
 
 def kind_of(module: nn.Module) -> type[Layer] | None:

@@ -21,6 +21,7 @@ class Layer(nn.Module):
     float_class: ClassVar[type[nn.Module]]
     mixins: ClassVar[tuple[type["Layer"], ...]]
     prefix: ClassVar[str] = "QAT"
+    note: ClassVar[str | None] = None  # for the plan
     parts: ClassVar[tuple[str, ...]] = ()  # children that belong to this layer, and are no layers themselves
 
     @classmethod

@@ -28,6 +28,29 @@ class Conv(Layer):
         return self._qat.units["weight"](self, input)
 
 
+class ConvTranspose(Layer):
+    @classmethod
+    def accepts(cls, module: nn.Module) -> bool:
+        return runs_forward_of(module, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+    def slots(self: Any) -> list[Slot]:
+        geometry = (tuple(sizes) for sizes in (self.stride, self.padding, self.output_padding, self.dilation))
+        op = ops.ConvTranspose(*geometry, self.groups)  # type: ignore[call-arg]
+        axis = -len(self.kernel_size) - 1
+        return [Slot(bias="bias", op=op, input_axis=axis, groups=self.groups, transposed=True)]
+
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        unit, dims = self._qat.units["weight"], len(self.kernel_size)
+        if output_size is None:
+            return unit(self, input)
+        sizes = (self.stride, self.padding, self.kernel_size, dims, self.dilation)
+        wanted = self._output_padding(input, output_size, *sizes)
+        if all(more <= have for more, have in zip(wanted, self.output_padding, strict=True)):
+            return unit(self, input)[(..., *map(slice, output_size[-dims:]))]
+        # The kernel is packed for one output padding. More zeros in give more out, and the rest is cut off.
+        return unit(self, F.pad(input, (0, 1) * dims))[(..., *map(slice, output_size[-dims:]))]
+
+
 def _pads_first(conv: Any) -> bool:
     """Integer kernels pad with zeros, equally on both sides; any other padding is done before them."""
     sides = conv._reversed_padding_repeated_twice

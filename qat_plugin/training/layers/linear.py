@@ -1,5 +1,6 @@
 """Fully connected layers."""
 
+import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,3 +20,18 @@ class Linear(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         return self._qat.units["weight"](self, input)
+
+
+class TransposedLinear(Layer):
+    """The `Conv1D` of GPT-2 and its relatives, which is a Linear with its weight stored as [in, out]."""
+
+    @classmethod
+    def accepts(cls, module: nn.Module) -> bool:
+        utils = sys.modules.get("transformers.pytorch_utils")
+        return utils is not None and runs_forward_of(module, utils.Conv1D)
+
+    def slots(self: Any) -> list[Slot]:
+        return [Slot(bias="bias", op=ops.Linear(), channel_axis=1)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._qat.units["weight"](self, x)

@@ -1,0 +1,147 @@
+"""The plugin."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+
+from qat_plugin.config.engines import engine_limits
+from qat_plugin.config.presets import resolve_scheme
+from qat_plugin.config.rules import Rule, check_rules
+from qat_plugin.config.schedule import Phase, Schedule
+from qat_plugin.config.specs import Scheme
+from qat_plugin.extras import require
+from qat_plugin.inference.engines import resolve_engine
+from qat_plugin.lightning import checkpoints, distributed, results
+from qat_plugin.lightning.run import Run
+from qat_plugin.lightning.setup import Setup, accept_pytorch_lightning
+from qat_plugin.report.report import Report
+from qat_plugin.training import tree
+
+
+class QATCallback(Callback):
+    """Trains a LightningModule fake-quantized, and converts it to an integer model when `fit` ends.
+
+    Args:
+        scheme: A scheme or a preset's name, for every layer that no rule matches.
+        rules: Exceptions by name and type. The first that matches wins.
+        engine: Where the integer model will run; its limits shape training.
+        schedule: When fake quantization begins, and when BatchNorm and the scales freeze.
+        dirpath: Where the integer model and the report are saved. By default `quantized`, beside the checkpoints.
+        convert_from: `"best"` converts ModelCheckpoint's best checkpoint since quantization began.
+        full_range_weights: Use all 8 bits on engines whose CPUs may overflow beyond 7.
+        verify: At each change of phase, check every quantizer against a NumPy reference.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "QATCallback":
+        accept_pytorch_lightning(QATCallback)
+        return super().__new__(cls)
+
+    def __init__(
+        self,
+        scheme: str | Scheme = "w8a8",
+        *,
+        rules: Sequence[Rule] = (),
+        engine: str = "auto",
+        schedule: Schedule = Schedule(),  # noqa: B008 (frozen)
+        dirpath: str | os.PathLike[str] | None = None,
+        convert_from: Literal["last", "best"] = "last",
+        full_range_weights: bool = False,
+        verify: bool = False,
+    ) -> None:
+        limits = engine_limits(engine, full_range_weights=full_range_weights)
+        self._setup = Setup(resolve_scheme(scheme), check_rules(rules), limits)
+        if limits.engine == "onnxruntime":
+            require("onnxruntime", extra="onnx")
+        else:
+            resolve_engine(limits.engine)
+        if not rules:
+            limits.check(self._setup.scheme)
+        if not isinstance(schedule, Schedule):
+            raise TypeError(f"schedule is {schedule!r}; give a Schedule, such as Schedule(0, '60%', '80%').")
+        if convert_from not in ("last", "best"):
+            raise ValueError(f"convert_from is {convert_from!r}; use 'last' or 'best'.")
+        self._schedule, self._dirpath, self._best, self._verify = (
+            schedule,
+            dirpath,
+            convert_from == "best",
+            verify,
+        )
+        self._run: Run | None = None
+        self._results: results.Results | None = None
+
+    @property
+    def quantized_model(self) -> nn.Module:
+        """A copy of the module on integer kernels: float in, float out."""
+        return self._finished().model
+
+    @property
+    def report(self) -> Report:
+        """What became of each layer."""
+        return self._finished().report
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            distributed.check_strategy(trainer)
+            results.check_can_finish(trainer, pl_module, self._dirpath, self._best)
+            if sum(isinstance(callback, QATCallback) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+                raise ValueError("The Trainer has several QATCallbacks. Keep one, and give it rules.")
+        if not tree.is_converted(pl_module):
+            checkpoints.keep_state(pl_module, self._setup)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._run = self._results = None
+        self._setup.prepare(pl_module)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._run is None:
+            self._run = Run(trainer, self._schedule, batch_idx, verify=self._verify)
+        before = self._run.context.phase
+        self._run.start_batch(batch_idx)
+        if self._best and before < Phase.FAKE_QUANT <= self._run.context.phase:
+            results.forget_best(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        assert self._run is not None
+        self._run.end_batch()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+        if tree.context_of(pl_module).phase == Phase.FLOAT:
+            warnings.warn(
+                f"fit ended before Schedule(start={self._schedule.start!r}), so there is no quantized model. "
+                "Start earlier, or train for longer.",
+                stacklevel=2,
+            )
+        else:
+            self._results = results.finish(trainer, self._dirpath, self._best)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+        checkpoints.release(pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        checkpoints.release(pl_module)
+
+    def _stop(self) -> None:
+        if self._run is not None:
+            self._run.stop()
+        self._run = None
+
+    def _finished(self) -> results.Results:
+        if self._results is None:
+            raise RuntimeError(
+                "There is no quantized model yet: it is made when a fit that reached the schedule's start ends. "
+                "After an interrupted fit, call convert(model), or convert(load_checkpoint(model, path))."
+            )
+        return self._results
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None, "_results": None}

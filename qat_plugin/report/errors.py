@@ -1,0 +1,33 @@
+"""Reading the quantization error that forward measured."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from qat_plugin.training.quantizer import Quantizer
+
+_EXACT_DB = 150.0  # beyond float32's own precision; JSON and most loggers have no infinity
+
+
+class Error(NamedTuple):
+    sqnr_db: float
+    clipped: float
+
+
+def sqnr_db(signal: float, noise: float) -> float:
+    return min(_EXACT_DB, 10 * math.log10(signal / noise)) if signal > 0 and noise > 0 else _EXACT_DB
+
+
+def read_errors(quantizers: Sequence[Quantizer]) -> dict[Quantizer, Error]:
+    """The latest measurement of each quantizer that has one. This waits for the device."""
+    if not quantizers:
+        return {}
+    device = quantizers[0].error.device
+    rows = torch.stack([quantizer.error.to(device) for quantizer in quantizers]).tolist()
+    return {
+        quantizer: Error(sqnr_db(signal, noise), clipped)
+        for quantizer, (signal, noise, clipped) in zip(quantizers, rows, strict=True)
+        if math.isfinite(signal + noise)
+    }

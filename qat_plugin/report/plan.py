@@ -1,0 +1,88 @@
+"""Saying what a prepared model quantizes, and what it leaves in float."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from qat_plugin.report.text import table
+from qat_plugin.training import tree
+from qat_plugin.training.context import Context
+from qat_plugin.training.quantizer import Quantizer
+from qat_plugin.training.unit import FakeQuantUnit
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of a model is quantized."""
+
+    weights: float  # as a share of the values in all its parameters
+    multiply_adds: float | None  # as a share of those in the recorded step
+    float_layers: dict[str, str]  # with the reason for each
+    float_products: dict[str, int]  # multiply-adds outside any QAT layer, by module and function
+
+    def __str__(self) -> str:
+        lines = [f"{name or '(model)'} stays float: {reason}" for name, reason in self.float_layers.items()]
+        for where, count in self.float_products.items():
+            module, _, function = where.rpartition(":")
+            if module not in self.float_layers and count:
+                lines.append(f"{function} in {module or '(model)'} stays float: {count:,} multiply-adds")
+        products = "" if self.multiply_adds is None else f" and {self.multiply_adds:.1%} of the multiply-adds"
+        return "\n".join([*lines, f"Quantized: {self.weights:.1%} of the weights{products}."])
+
+
+def coverage(model: nn.Module) -> Coverage:
+    context: Context = tree.context_of(model)
+    units = [(layer, unit) for _, layer, unit in tree.units(model) if unit.weight_quantizer]
+    # A tied weight counts once.
+    sizes = {
+        (id(layer._parameters.get(unit.slot.weight, unit)), unit.slot.rows): math.prod(unit.shape)
+        for layer, unit in units
+    }
+    quantized = sum(unit.multiply_adds for _, unit in units)
+    total = sum(unit.multiply_adds for *_, unit in tree.units(model)) + sum(context.float_products.values())
+    return Coverage(
+        weights=min(1.0, sum(sizes.values()) / max(1, sum(p.numel() for p in model.parameters()))),
+        multiply_adds=quantized / total if total else None,
+        float_layers={name: it.float_reason for name, _, it in tree.attachments(model) if it.float_reason},
+        float_products=context.float_products,
+    )
+
+
+def describe_plan(model: nn.Module) -> str:
+    context: Context = tree.context_of(model)
+    names = {module: name for name, module in tree.named_modules(model).items()}
+    rows = []
+    for name, layer, attached in tree.attachments(model):
+        for key, unit in attached.units.items():
+            formats = describe_format(unit.weight_quantizer), describe_input(unit)
+            rows.append([tree.unit_name(name, key) or "(model)", *formats, _notes(layer, unit, names)])
+        if attached.output is not None:
+            rows.append([name or "(model)", "", "", f"output {describe_format(attached.output.quantizer)}"])
+    heading = f"Quantization plan for the engine {context.limits.engine}"
+    return "\n".join([heading, table(["Layer", "Weight", "Input", "Notes"], rows), str(coverage(model))])
+
+
+def describe_format(quantizer: Quantizer | None) -> str:
+    if quantizer is None:
+        return "float"
+    narrowed = quantizer.codes.max < quantizer.spec.codes.max
+    return f"{quantizer.spec}, within 7 bits" if narrowed else str(quantizer.spec)
+
+
+def describe_input(unit: FakeQuantUnit) -> str:
+    if unit.input is not None and not unit.input.quantizer.ready:
+        return "float: no training batch gave it a range"
+    return describe_format(unit.input.quantizer if unit.input else None)
+
+
+def _notes(layer: Any, unit: FakeQuantUnit, names: dict[nn.Module, str]) -> str:
+    notes = [layer.note] if layer.note else []
+    if unit.norm is not None:
+        notes.append(f"folds {names.get(unit.norm, 'BatchNorm')}")
+    if unit.fused:
+        notes.append(f"fuses {unit.fused}")
+    if unit.input is not None and unit.input.follows:
+        notes.append(f"range of {unit.input.quantizer.name}")
+    return ", ".join(notes)
