@@ -1,0 +1,2 @@
+_target_: qat_plugin.experiments.images.Digits
+batch_size: 64

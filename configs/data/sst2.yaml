@@ -1,0 +1,4 @@
+_target_: qat_plugin.experiments.text.SST2
+root: ???
+tokenizer: ${model.name}
+batch_size: 16

@@ -1,0 +1,3 @@
+_target_: qat_plugin.experiments.tasks.LanguageModel
+name: ???
+lr: 5e-5

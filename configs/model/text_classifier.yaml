@@ -1,0 +1,3 @@
+_target_: qat_plugin.experiments.tasks.TextClassifier
+name: ???
+lr: 1e-5

@@ -1,0 +1,100 @@
+"""`qat-train`: Hydra's command line around `run`."""
+
+import argparse
+import logging
+import sys
+import warnings
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from rich.console import Console
+
+from qat_plugin.config.engines import ENGINES
+from qat_plugin.config.presets import PRESETS
+from qat_plugin.experiments.config import CONFIGS, read_yaml, register, register_recipe
+from qat_plugin.experiments.results import table, write_results
+from qat_plugin.experiments.run import CONFIG, run
+
+_SAVED = "recipe=saved_run"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    own = parser.parse_known_args()[0].config_dir
+    try:
+        register(*([own / "recipes"] if own else []))
+        sys.argv[1:] = _with_saved_run(sys.argv[1:])
+    except ValueError as error:
+        sys.exit(str(error))
+    choices = f"scheme: {', '.join(PRESETS)}\nengine: {', '.join(ENGINES)}"
+    OmegaConf.register_new_resolver("qat_choices", lambda: choices, replace=True)
+    hydra.main(str(CONFIGS), "qat_train", version_base="1.3")(job)()
+
+
+def job(config: DictConfig) -> None:
+    """One run, alone or in a sweep. A launcher may call this in another process or on another machine."""
+    launch = HydraConfig.get()
+    folder, overrides = Path(launch.runtime.output_dir), list(launch.overrides.task)
+    for source in launch.runtime.config_sources:
+        if source.provider == "command-line" and source.path not in sys.path:
+            sys.path.append(source.path)  # so that _target_ finds modules in --config-dir
+    _hush_lightning()
+    if launch.mode != RunMode.MULTIRUN:
+        if results := run(config, folder, overrides=overrides):
+            print(f"The run is in {folder}")
+            Console().print(table({"": [results]}))
+        return
+    try:
+        run(config, folder, overrides=overrides, baselines=Path(launch.sweep.dir).absolute() / "baselines")
+    except Exception as error:  # raised to Hydra, it would end the sweep before its summary
+        logging.getLogger(__name__).exception("This job failed; the others go on.")
+        write_results(
+            folder, {"status": "failed", "overrides": overrides, "error": f"{type(error).__name__}: {error}"}
+        )
+
+
+def _with_saved_run(arguments: list[str]) -> list[str]:
+    """For `repeat=FOLDER` and `resume=FOLDER`, make that run's config the recipe."""
+    for index, argument in enumerate(arguments):
+        key, _, value = argument.partition("=")
+        if key in ("repeat", "resume"):
+            folder = Path(value.strip("'\""))
+            if any(
+                it.startswith(("recipe=", "repeat=", "resume=")) and it not in (argument, _SAVED)
+                for it in arguments
+            ):
+                raise ValueError(
+                    f"{argument} brings its own recipe; give only one of recipe, repeat and resume."
+                )
+            if not (folder / CONFIG).is_file():
+                raise ValueError(
+                    f"{folder} holds no {CONFIG}. Name the folder of a run, or of one job of a sweep."
+                )
+            saved = read_yaml(folder / CONFIG)
+            if key == "resume":
+                saved.hydra = {"run": {"dir": str(folder)}, "output_subdir": None}
+            register_recipe(_SAVED.partition("=")[2], saved)
+            # DDP starts the other ranks with the arguments that this returns.
+            return arguments if _SAVED in arguments else [*arguments[:index], _SAVED, *arguments[index:]]
+    return arguments
+
+
+def _hush_lightning() -> None:
+    """Six Trainers would each list the hardware, and advise on choices that the recipes make on purpose."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for advice in (
+        "does not have many workers",
+        "Checkpoint directory .* is not empty",
+        "GPU available but not used",
+        "LeafSpec",  # Lightning's own use of a name that torch has deprecated
+    ):
+        warnings.filterwarnings("ignore", f".*{advice}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""A run's results.json, and the table of one run or of several seeds."""
+
+import json
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from qat_plugin.export.files import write_atomically
+
+VERSION, FILE = 1, "results.json"
+LABELS = {
+    "float": "float",
+    "calibration_only": "calibration only",
+    "fake_quant": "fake-quant",
+    "integer": "integer",
+}
+
+Results = dict[str, Any]
+Measurement = dict[str, Any]  # metrics, size_bytes and latency_ms
+
+
+def write_results(folder: Path, results: Results) -> None:
+    write_atomically(folder / FILE, json.dumps({"version": VERSION, **results}, indent=2).encode())
+
+
+def read_results(folder: Path) -> Results:
+    results = json.loads((folder / FILE).read_bytes())
+    if results.get("version") != VERSION:
+        raise ValueError(
+            f"{folder / FILE} has version {results.get('version')!r}, and this release reads {VERSION}. "
+            "Upgrade qat_plugin."
+        )
+    return results
+
+
+def by_model(runs: Sequence[Results]) -> dict[str, list[Measurement]]:
+    """Each model's measurements over these runs, by its label."""
+    found = {
+        label: [run["models"][key] for run in runs if key in run["models"]] for key, label in LABELS.items()
+    }
+    return {label: measurements for label, measurements in found.items() if measurements}
+
+
+def table(settings: Mapping[str, Sequence[Results]]) -> Table:
+    """Four rows a setting. Where it has several runs, cells give their mean and standard deviation."""
+    groups = {setting: by_model(runs) for setting, runs in settings.items()}
+    names = dict.fromkeys(name for group in groups.values() for name in group["float"][0]["metrics"])
+    headers = [*names, "size (MB)", "latency (ms)"]
+    result = Table(
+        Column("model", overflow="fold"),
+        *(Column(Text(it), justify="right", overflow="fold") for it in headers),
+    )
+    for setting, group in groups.items():
+        if setting:
+            result.add_row(Text(setting, style="bold"))
+        for label, seeds in group.items():
+            result.add_row(
+                label,
+                *(_cell([it["metrics"].get(name) for it in seeds], "{:.4f}".format) for name in names),
+                _cell([statistics.mean(it["size_bytes"] for it in seeds) / 1e6], "{:.3f}".format),
+                _cell([it["latency_ms"] for it in seeds], "{:.2f}".format),
+            )
+        result.add_section()
+    return result
+
+
+def mean_and_spread(values: Sequence[float]) -> tuple[float, float]:
+    """The mean and the sample standard deviation. A diverged run's NaN carries through."""
+    mean = sum(values) / len(values)
+    return mean, (sum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1)) ** 0.5
+
+
+def _cell(values: Sequence[Any], show: Callable[[float], str]) -> str:
+    if None in values:
+        return "-"
+    mean, spread = mean_and_spread(values)
+    return show(mean) if len(values) == 1 else f"{show(mean)} ± {show(spread)}"

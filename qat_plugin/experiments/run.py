@@ -1,0 +1,138 @@
+"""One experiment: a float model, the same calibrated, and the same fine-tuned with quantization."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lightning import LightningDataModule, LightningModule
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_only
+from omegaconf import DictConfig, OmegaConf
+
+import qat_plugin
+from qat_plugin import QATCallback, calibrate, convert, prepare
+from qat_plugin.experiments import measure, provenance, stages
+from qat_plugin.experiments.config import pretraining, quantization, resolve, schedule
+from qat_plugin.experiments.results import Measurement, Results, read_results, write_results
+from qat_plugin.experiments.weights import Weights, write_weights
+from qat_plugin.extras import require
+
+CONFIG = "config.yaml"
+_CALIBRATION_BATCHES = 8
+
+
+class _Bench(NamedTuple):
+    """The data that every model of a run is measured on."""
+
+    data: LightningDataModule
+    stage: str
+    batch: Any
+    calibration: list[Any] | None
+    fingerprint: str
+
+
+def run(
+    config: DictConfig, folder: Path, *, overrides: Sequence[str] = (), baselines: Path | None = None
+) -> Results | None:
+    """Train, measure and write everything into `folder`. Ranks other than 0 only train, and return `None`."""
+    config = resolve(config)
+    qat = QATCallback(**quantization(config), schedule=schedule(config), dirpath=folder / "quantized")
+    if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
+        stages.fine_tune(config, folder, stages.float_weights(config, folder, None), qat)
+        return None
+
+    bench = _check_and_load(config, folder, in_sweep=baselines is not None)
+    results = _begin(config, folder, overrides, bench.fingerprint)
+    weights = stages.float_weights(config, folder, baselines)
+    write_weights(weights, folder / stages.FLOAT_WEIGHTS)
+    trained = stages.fine_tune(config, folder, weights, qat)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()  # or metrics would wait for the ranks that have left
+
+    float_size = (folder / stages.FLOAT_WEIGHTS).stat().st_size
+    models = {"float": _measure(config, bench, stages.build_model(config, weights), float_size)}
+    if bench.calibration is not None:
+        models["calibration_only"] = _measure(config, bench, _calibrated(config, weights, bench.calibration))
+    models["fake_quant"] = _measure(config, bench, trained, float_size)
+    models["integer"] = _measure(config, bench, qat.quantized_model)
+    results |= {"status": "complete", "models": models}
+    write_results(folder, results)
+    if config.onnx:
+        qat_plugin.export_onnx(trained, folder / "model.onnx", measure.forward_inputs(trained, bench.batch))
+    return results
+
+
+def _check_and_load(config: DictConfig, folder: Path, in_sweep: bool) -> _Bench:
+    """Build everything once, so that a mistake shows before any training."""
+    for stage in filter(None, (pretraining(config), config)):
+        launcher = stages.build_trainer(stage, folder, "check").strategy.launcher
+        if in_sweep and type(launcher).__name__ == "_SubprocessScriptLauncher":
+            raise ValueError(
+                "DDP would start the whole sweep again on each rank. Add trainer.strategy=ddp_spawn."
+            )
+    model, data = stages.build_model(config, stages.given_weights(config)), stages.build_data(config)
+    stage_name = measure.held_out_stage(model, data)
+    prepare(model, **quantization(config))
+
+    data.prepare_data()
+    data.setup("fit")
+    if stage_name == "test":
+        data.setup("test")
+    train, held_out = _loaders(data, "train"), _loaders(data, stage_name)
+    batch = next(iter(held_out[0]))
+    inputs = [measure.forward_inputs(model, it) for it in itertools.islice(train[0], _CALIBRATION_BATCHES)]
+    callable_on_batches = all(it is not None for it in inputs)
+    if not callable_on_batches:
+        problem = f"{type(model).__name__}.forward takes neither a batch's leading items nor its keys"
+        if config.onnx:
+            raise ValueError(
+                f"{problem}, so it cannot be exported. Give it such a forward, or use onnx=false."
+            )
+        warnings.warn(
+            f"{problem}, so there is no calibration-only row, and forward is not timed.", stacklevel=2
+        )
+    if config.onnx:
+        require("onnxscript", extra="onnx")
+    torch.manual_seed(0)  # the same order whatever the run's seed
+    fingerprint = provenance.fingerprint(train + held_out)
+    return _Bench(data, stage_name, batch, inputs if callable_on_batches else None, fingerprint)
+
+
+def _loaders(data: LightningDataModule, stage: str) -> list[Any]:
+    return CombinedLoader(getattr(data, f"{stage}_dataloader")()).flattened
+
+
+def _begin(config: DictConfig, folder: Path, overrides: Sequence[str], fingerprint: str) -> Results:
+    """Write down what is about to run, so that it can be repeated or resumed however it ends."""
+    earlier = config.resume or config.repeat
+    if earlier and read_results(Path(earlier)).get("data_fingerprint", fingerprint) != fingerprint:
+        warnings.warn(f"The data differ from those of the run in {earlier}.", stacklevel=2)
+    if not config.resume:
+        stages.forget_earlier_run(folder)
+    saved = OmegaConf.masked_copy(config, [str(key) for key in config if key not in ("repeat", "resume")])
+    results = {
+        "status": "started",
+        "overrides": list(overrides),
+        "seed": config.seed,
+        "scheme": OmegaConf.to_container(saved)["scheme"],  # type: ignore[call-overload,index]
+        "engine": config.engine.lower(),
+        "data_fingerprint": fingerprint,
+        "environment": provenance.environment(),
+    }
+    write_results(folder, results)
+    OmegaConf.save(saved, folder / CONFIG)
+    return results
+
+
+def _calibrated(config: DictConfig, weights: Weights, inputs: list[Any]) -> LightningModule:
+    return convert(calibrate(prepare(stages.build_model(config, weights), **quantization(config)), inputs))
+
+
+def _measure(config: DictConfig, bench: _Bench, model: Any, size: int | None = None) -> Measurement:
+    return {
+        "metrics": measure.metrics(model, bench.data, bench.stage, config.trainer),
+        "size_bytes": size or measure.saved_bytes(model),
+        "latency_ms": measure.latency_ms(model, bench.batch),
+    }

@@ -1,0 +1,116 @@
+"""The two fits of an experiment. Each seeds itself, so neither depends on what ran before it."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from hydra.utils import instantiate
+from lightning import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from omegaconf import DictConfig, OmegaConf
+
+from qat_plugin import QATCallback
+from qat_plugin.experiments.config import pretraining
+from qat_plugin.experiments.weights import Weights, load_weights, read_weights, weights_of, write_weights
+
+FLOAT_WEIGHTS = "float.safetensors"
+
+
+def build_model(config: DictConfig, weights: Weights | None = None) -> LightningModule:
+    seed_everything(config.seed, workers=True, verbose=False)
+    model = _build(config, "model", LightningModule)
+    model.configure_model()
+    if weights is not None:
+        load_weights(model, weights)
+    return model
+
+
+def build_data(config: DictConfig) -> LightningDataModule:
+    seed_everything(config.seed, workers=True, verbose=False)
+    return _build(config, "data", LightningDataModule)
+
+
+def build_trainer(config: DictConfig, folder: Path, stage: str, *callbacks: Callback) -> Trainer:
+    options = instantiate(config.trainer, _convert_="all")
+    # Without a monitor it keeps one file, the latest.
+    checkpoint = ModelCheckpoint(
+        _checkpoint(folder, stage).parent, stage, enable_version_counter=False, save_on_train_epoch_end=True
+    )
+    options["callbacks"] = [*options.get("callbacks", ()), *callbacks, _RandomState(), checkpoint]
+    logger = config.logger is not None and instantiate(
+        config.logger, save_dir=str(folder / "logs"), name=stage
+    )
+    return Trainer(**{"default_root_dir": folder, "logger": logger, **options})
+
+
+def float_weights(config: DictConfig, folder: Path, baselines: Path | None) -> Weights:
+    """Load or train the float model. Runs that name the same `baselines` folder train each one once."""
+    if config.resume and (folder / FLOAT_WEIGHTS).exists():
+        return read_weights(folder / FLOAT_WEIGHTS)
+    stage = pretraining(config)
+    if stage is None:
+        return weights_of(build_model(config, given_weights(config)))
+    if baselines is None:
+        return _pretrain(stage, folder)
+    recipe = OmegaConf.to_yaml({key: stage[key] for key in ("seed", "model", "data", "trainer")})
+    path = baselines / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.safetensors"
+    baselines.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            write_weights(_pretrain(stage, folder), path)
+    return read_weights(path)
+
+
+def given_weights(config: DictConfig) -> Weights | None:
+    return (
+        None if config.float_checkpoint is None else read_weights(Path(config.float_checkpoint).expanduser())
+    )
+
+
+def fine_tune(config: DictConfig, folder: Path, weights: Weights, qat: QATCallback) -> LightningModule:
+    """Return the fake-quantized model. `qat` holds the integer one."""
+    return _fit(config, folder, "qat", build_model(config, weights), qat)
+
+
+def forget_earlier_run(folder: Path) -> None:
+    """Remove what a later `resume` would take for this run's progress."""
+    for path in (folder / FLOAT_WEIGHTS, _checkpoint(folder, "float"), _checkpoint(folder, "qat")):
+        path.unlink(missing_ok=True)
+
+
+def _pretrain(stage: DictConfig, folder: Path) -> Weights:
+    return weights_of(_fit(stage, folder, "float", build_model(stage)))
+
+
+def _fit(
+    config: DictConfig, folder: Path, stage: str, model: LightningModule, *callbacks: Callback
+) -> LightningModule:
+    trainer, checkpoint = build_trainer(config, folder, stage, *callbacks), _checkpoint(folder, stage)
+    resumed = checkpoint if config.resume and checkpoint.exists() else None
+    trainer.fit(model, datamodule=build_data(config), ckpt_path=resumed, weights_only=True)
+    return model
+
+
+def _checkpoint(folder: Path, stage: str) -> Path:
+    return folder / "checkpoints" / f"{stage}.ckpt"
+
+
+def _build(config: DictConfig, key: str, kind: type) -> Any:
+    built = instantiate(config[key], _convert_="all")
+    if not isinstance(built, kind):
+        raise TypeError(
+            f"{key} gives a {type(built).__name__}; its _target_ must name a lightning.{kind.__name__}."
+        )
+    return built
+
+
+class _RandomState(Callback):
+    """Puts torch's generator in checkpoints, so that a resumed run shuffles as an unbroken one does."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"torch": torch.get_rng_state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        torch.set_rng_state(state_dict["torch"].cpu())
