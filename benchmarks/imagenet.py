@@ -1,7 +1,7 @@
 """A small set of ILSVRC2012 validation images (the ImageNet project, for research use).
 
 The file is an .npz in which image `i` is the JPEG `jpeg[offsets[i]:offsets[i + 1]]`, of at least 224 px,
-and `labels` are in timm's class order. It is a subset, so compare models on it; its accuracy is not ImageNet's.
+and `labels` are in timm's class order. Use it to compare models: its accuracy is not ImageNet's.
 """
 
 import io

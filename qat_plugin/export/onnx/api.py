@@ -1,0 +1,70 @@
+"""`export_onnx`. The modules that need the onnx packages are imported only when it is called."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from qat_plugin.export.files import copy_atomically
+from qat_plugin.export.onnx.copying import reference_copy
+from qat_plugin.export.onnx.tracing import Call
+from qat_plugin.extras import require
+
+
+class OnnxCheck(NamedTuple):
+    """How an exported graph ran on the example input."""
+
+    opset: int
+    runtime: str  # "onnxruntime" or "onnx.reference"
+    sqnr_db: float  # of the output that agrees least with the PyTorch model's
+
+
+def export_onnx(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: tuple[Any, ...] | Mapping[str, Any] | Tensor,
+    *,
+    dynamic_shapes: Any = None,
+    opset: int | None = None,
+    quantized_io: bool = False,
+) -> OnnxCheck:
+    """Write a prepared or converted model, or any part of one, as a Q/DQ graph. The model is not changed.
+
+    The graph passes ONNX's checker and is run once against the PyTorch model; a mismatch gives a warning.
+
+    Args:
+        path: Any path or URL that fsspec opens. Above 2 GB, the weights go into `<path>.data`.
+        example_inputs: What to call the model with: a tuple of arguments or a dict of keywords.
+        dynamic_shapes: The sizes that may vary, as for `torch.onnx.export`: `({0: "batch"},)`.
+        opset: By default the lowest from 18 on that holds the model's formats.
+        quantized_io: Take and return integer codes, whose qparams are in the metadata. An output that has
+            no quantizer gets the range that it has for `example_inputs`, so pass a typical batch.
+    """
+    require("onnxscript", extra="onnx")
+    from qat_plugin.export.onnx import running
+    from qat_plugin.export.onnx.graph import build_graph
+
+    copy = reference_copy(model)
+    call = _as_call(example_inputs).ordered_for(copy)
+    graph = build_graph(copy, call, dynamic_shapes=dynamic_shapes, opset=opset, quantized_io=quantized_io)
+    with tempfile.TemporaryDirectory() as folder:
+        local = Path(folder, os.path.basename(path))
+        graph.save(local)
+        runtime, results = running.run_somewhere(graph, local)
+        if (data := local.with_name(f"{local.name}.data")).exists():
+            copy_atomically(data, f"{os.fspath(path)}.data")
+        copy_atomically(local, path)
+    return OnnxCheck(graph.model.opset_imports[""], runtime, running.compare(graph, results, runtime))
+
+
+def _as_call(inputs: Any) -> Call:
+    if isinstance(inputs, Mapping):
+        return Call((), dict(inputs))
+    if isinstance(inputs, Tensor | tuple | list):
+        return Call((inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {})
+    raise TypeError(
+        f"example_inputs is a {type(inputs).__name__}; give a tuple of arguments or a dict of keywords."
+    )

@@ -1,0 +1,78 @@
+"""From a converted model to a Q/DQ graph, and from the graph to a file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+from torch import nn
+
+from qat_plugin.export.onnx import integer_io, opsets, tracing
+from qat_plugin.export.onnx.lowering import lower
+from qat_plugin.export.onnx.marks import Marks, Static
+from qat_plugin.export.onnx.placement import place_quantizers
+from qat_plugin.export.onnx.twins import install_twins
+
+# Protobuf ends at 2 GiB, and the nodes need some of that.
+EXTERNAL_DATA_BYTES = 2_000_000_000
+
+
+@dataclass
+class Graph:
+    model: ir.Model
+    program: torch.export.ExportedProgram
+    call: tracing.Call
+    expected: Any  # what the PyTorch model returned for `call`
+    integer_io: dict[str, Static]
+
+    def save(self, path: Path) -> None:
+        """Write the graph, with `<name>.data` beside it if it is large, and run ONNX's checker."""
+        tensors = (value.const_value for value in self.model.graph.initializers.values())
+        large = sum(tensor.nbytes for tensor in tensors if tensor is not None) > EXTERNAL_DATA_BYTES
+        ir.save(self.model, path, format="protobuf", external_data=f"{path.name}.data" if large else None)
+        onnx.checker.check_model(path, full_check=True)
+
+
+def build_graph(
+    model: nn.Module,
+    call: tracing.Call,
+    *,
+    dynamic_shapes: Any = None,
+    opset: int | None = None,
+    quantized_io: bool = False,
+    whole_bytes: bool = False,
+) -> Graph:
+    """Export a converted float32 model on the CPU. It is used up, so pass a copy."""
+    opset, marks = opsets.choose_opset(model, opset), Marks(whole_bytes)
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        tracing.check_leaves(call.args, "The argument ")
+        tracing.check_leaves(call.kwargs, "The argument ")
+        args, kwargs = call.in_float32()
+        expected = model(*args, **kwargs)
+        tracing.check_leaves(expected, "The model's output")
+        install_twins(model, marks)
+        traced_opset = min(max(opset, opsets.EXPORTER_OLDEST), opsets.EXPORTER_NEWEST)
+        names = tracing.output_names(expected)
+        program = tracing.trace(model, call.in_float32(), names, dynamic_shapes, traced_opset)
+        result: ir.Model = program.model
+        opsets.set_opset(result, opset)
+        if quantized_io:
+            integer_io.add_output_quantizers(result.graph, marks, tracing.tensors_in(expected))
+        place_quantizers(result.graph, marks)
+        codes = integer_io.expose_codes(result, marks) if quantized_io else {}
+        passes.RemoveUnusedNodesPass()(result)
+        _clear_traces(result)
+        lower(result, marks)
+    for tidy in (passes.RemoveUnusedNodesPass(), passes.DeduplicateInitializersPass(), passes.NameFixPass()):
+        tidy(result)
+    return Graph(result, program.exported_program, call, expected, codes)
+
+
+def _clear_traces(model: ir.Model) -> None:
+    """The exporter notes a stack trace on each node, with the paths of the machine that it ran on."""
+    model.graph.metadata_props.clear()
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()

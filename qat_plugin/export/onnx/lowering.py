@@ -1,0 +1,121 @@
+"""Replacing placeholders by QuantizeLinear, DequantizeLinear and tensors in their true types."""
+
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from qat_plugin.export.onnx.editing import Editor, data_type
+from qat_plugin.export.onnx.marks import DOMAIN, Marks, Static, Stored, Tiled, container
+from qat_plugin.numerics.scales import encode_scale
+from qat_plugin.numerics.tiling import Tiling
+
+Operands = tuple[ir.Value, ir.Value, ir.Value | None]  # codes, scale and zero point
+
+
+def lower(model: ir.Model, marks: Marks) -> None:
+    stored: dict[int, tuple[Operands, Stored]] = {}
+    for node in list(model.graph.all_nodes()):
+        if node.domain != DOMAIN:
+            continue
+        editor, index = Editor(model, node), node.attributes["index"].as_int()
+        if node.op_type == "Static":
+            result = _static(editor, marks[index], marks.whole_bytes)
+        elif node.op_type == "Tiled":
+            result = _tiled(editor, marks[index])
+        else:
+            if index not in stored:
+                tensor = marks[index]()
+                # Only what describes the codes is kept: unpacked, they are up to four times their size.
+                stored[index] = _store(editor, tensor), tensor._replace(codes=torch.empty(0))
+            operands, tensor = stored[index]
+            if node.op_type == "Rows":
+                operands = _rows(editor, operands, tensor)
+            result = editor.op("DequantizeLinear", *filter(None, operands), **_attributes(tensor.tiling))
+        editor.replace(result)
+    model.opset_imports.pop(DOMAIN, None)
+
+
+def static_qparams(editor: Editor, quantizer: Static, type_name: str) -> tuple[ir.Value, ir.Value]:
+    return (
+        editor.constant(quantizer.scale, name="scale"),
+        editor.constant(quantizer.zero_point, type_name, "zero_point"),
+    )
+
+
+def to_codes(editor: Editor, x: ir.Value | None, quantizer: Static, whole_bytes: bool) -> Operands:
+    codes, holder = quantizer.codes, container(quantizer.codes, whole_bytes=whole_bytes)
+    scale, zero_point = static_qparams(editor, quantizer, holder.name)
+    ends = (codes.min, codes.max)
+    # Bytes are clipped as codes, which leaves QuantizeLinear next to the op before it, to be fused.
+    if codes != holder and holder.bits != 8:
+        x = editor.op(
+            "Clip", x, *(editor.constant((end - quantizer.zero_point) * quantizer.scale) for end in ends)
+        )
+    x = editor.op("QuantizeLinear", x, scale, zero_point)
+    if codes != holder and holder.bits == 8:
+        x = editor.op("Clip", x, *(editor.constant(end, holder.name) for end in ends))
+    return x, scale, zero_point
+
+
+def _static(editor: Editor, quantizer: Static, whole_bytes: bool) -> ir.Value:
+    return editor.op("DequantizeLinear", *to_codes(editor, editor.anchor.inputs[0], quantizer, whole_bytes))
+
+
+def _tiled(editor: Editor, quantizer: Tiled) -> ir.Value:
+    x, scale, zero_point = editor.anchor.inputs
+    assert zero_point is not None
+    holder, attributes = container(quantizer.codes).name, _attributes(quantizer.tiling)
+    if (known := ir.convenience.get_const_tensor(zero_point)) is not None:
+        zero_point = editor.constant(known.numpy().copy(), holder, "zero_point")
+    else:
+        zero_point = editor.op("Cast", zero_point, to=int(data_type(holder)))
+    codes = editor.op("QuantizeLinear", x, scale, zero_point, **attributes)
+    return editor.op("DequantizeLinear", codes, scale, zero_point, **attributes)
+
+
+def _store(editor: Editor, tensor: Stored) -> Operands:
+    zero_point = tensor.zero_point
+    if zero_point is None and not tensor.tiling.block_size:  # some runtimes fuse only if it is given
+        zero_point = torch.zeros_like(tensor.scale)
+    return (
+        editor.constant(tensor.codes, tensor.container, tensor.name),
+        _scale(editor, tensor),
+        None
+        if zero_point is None
+        else editor.constant(zero_point, tensor.container, f"{tensor.name}_zero_point"),
+    )
+
+
+def _scale(editor: Editor, tensor: Stored) -> ir.Value:
+    """The scale in float32, from an initializer in its own format."""
+    name, kind = f"{tensor.name}_scale", tensor.scale_format
+    if kind == "float32":
+        return editor.constant(tensor.scale, name=name)
+    parts = encode_scale(tensor.scale, kind)
+    if kind == "e4m3":
+        blocks = editor.constant(parts["scale"].view(torch.float8_e4m3fn), "float8e4m3fn", name)
+        return editor.op(
+            "DequantizeLinear", blocks, editor.constant(parts["tensor_scale"], name=f"{name}_scale")
+        )
+    narrow = editor.constant(parts["scale"], "float8e8m0" if kind == "e8m0" else kind, name)
+    return editor.op("Cast", narrow, to=int(ir.DataType.FLOAT))
+
+
+def _rows(editor: Editor, operands: Operands, tensor: Stored) -> Operands:
+    """Gather before dequantizing, so that a lookup does not turn the whole table into floats."""
+
+    def gather(value: Any, has_rows: bool) -> Any:
+        if value is not None and value.dtype is not None and value.dtype.bitwidth < 8:
+            value = editor.op("Cast", value, to=int(ir.DataType.INT8))  # Gather takes whole bytes only
+        return (
+            editor.op("Gather", value, editor.anchor.inputs[0]) if has_rows and value is not None else value
+        )
+
+    (codes, scale, zero_point), tiled = operands, tensor.tiling.axis is not None
+    return gather(codes, True), gather(scale, tiled), gather(zero_point, tiled)
+
+
+def _attributes(tiling: Tiling) -> dict[str, int]:
+    attributes = {"axis": tiling.axis, "block_size": tiling.block_size}
+    return {key: value for key, value in attributes.items() if value is not None}

@@ -1,0 +1,132 @@
+"""Moving static quantizers to where runtimes look for them, without changing any value.
+
+A runtime uses an integer kernel for an op that has DequantizeLinear on every input and QuantizeLinear
+on its output. Training puts quantizers on module boundaries only, and so leaves gaps around pools and reshapes.
+"""
+
+import onnx_ir as ir
+
+from qat_plugin.export.onnx.editing import redirect
+from qat_plugin.export.onnx.marks import DOMAIN, Marks
+
+# These pick or rearrange values, which gives the same before and after rounding.
+_PICKS = (
+    "MaxPool",
+    "Reshape",
+    "Flatten",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Split",
+    "DepthToSpace",
+)
+_INTEGER_KERNELS = ("Conv", "ConvTranspose", "Gemm", "Add", "AveragePool")
+
+
+def place_quantizers(graph: ir.Graph, marks: Marks) -> None:
+    for node in reversed(graph):
+        if (index := _index(node)) is not None and _fills_a_byte(marks, index):
+            _hoist(node.inputs[0], index)
+    for node in graph:
+        if (index := _index(node)) is not None:
+            _drop_if_repeated(node, index)
+        elif operands := [*filter(None, node.inputs)] if node.op_type == "Relu" else _operands(node):
+            _carry_over(node, operands, marks)
+
+
+def quantizer_of(value: ir.Value | None) -> int | None:
+    """The index of the static quantizer that made `value`."""
+    return _index(value.producer()) if value is not None else None
+
+
+def quantize(value: ir.Value, index: int) -> ir.Node:
+    """Put a static quantizer between `value` and all its readers."""
+    node = ir.node("Static", [value], {"index": index}, domain=DOMAIN)
+    node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
+    assert value.graph is not None
+    if (producer := value.producer()) is not None:
+        producer.append(node)
+    else:
+        value.graph[0].prepend(node)
+    redirect(value, node.outputs[0])
+    return node
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    return [node for node in value.consumers() if node.op_type != "Shape"]
+
+
+def _index(node: ir.Node | None) -> int | None:
+    return node.attributes["index"].as_int() if node is not None and node.op_type == "Static" else None
+
+
+def _fills_a_byte(marks: Marks, index: int) -> bool:
+    """Runtimes have kernels for pools and reshapes of 8-bit integers only."""
+    codes = marks[index].codes
+    return not codes.is_float and (1 if marks.whole_bytes else 5) <= codes.bits <= 8
+
+
+def _operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs from which `node` picks its output's values, if that is all it does."""
+    inputs = [value for value in node.inputs if value is not None]
+    if node.op_type == "Concat":
+        return inputs
+    mode = node.attributes.get_string("mode")
+    if (
+        node.op_type == "Pad"
+        and mode in (None, "constant")
+        and len(node.inputs) > 2
+        and node.inputs[2] is not None
+    ):
+        fill = ir.convenience.get_const_tensor(node.inputs[2])
+        return inputs[:1] if fill is not None and not fill.numpy().any() else []
+    if node.op_type == "MaxPool" and len(node.outputs) > 1:  # rounding makes ties, which move the indices
+        return []
+    picks = node.op_type in (*_PICKS, "Pad") or (node.op_type == "Resize" and mode in (None, "nearest"))
+    return inputs[:1] if picks else []
+
+
+def _hoist(value: ir.Value | None, index: int) -> None:
+    """Repeat a quantizer in front of the picks that lead to it, back to the op that computes the values."""
+    producer = value.producer() if value is not None else None
+    if value is None or producer is None or not _feeds_one(value) or len(producer.outputs) > 1:
+        return
+    for operand in _operands(producer):
+        if _feeds_one(operand) and _can_write_codes(operand):
+            quantize(operand, index)
+
+
+def _feeds_one(value: ir.Value) -> bool:
+    return len(readers(value)) == 1 and not value.is_graph_output()
+
+
+def _can_write_codes(value: ir.Value) -> bool:
+    if (node := value.producer()) is None:
+        return value.is_graph_input()
+    sources = node.inputs[:1] if node.op_type in ("Relu", "Clip") else _operands(node)
+    if node.op_type in _INTEGER_KERNELS:
+        return _is_picked_from_codes(node.inputs[0])
+    return any(source is not None and _feeds_one(source) and _can_write_codes(source) for source in sources)
+
+
+def _is_picked_from_codes(value: ir.Value | None) -> bool:
+    node = value.producer() if value is not None else None
+    return node is not None and (_index(node) is not None or any(map(_is_picked_from_codes, _operands(node))))
+
+
+def _drop_if_repeated(node: ir.Node, index: int) -> None:
+    source = node.inputs[0]
+    if source is not None and node.graph is not None and quantizer_of(source) == index:
+        if source.is_graph_output() and node.outputs[0].is_graph_output():
+            return
+        redirect(node.outputs[0], source)
+        node.graph.remove(node, safe=True)
+
+
+def _carry_over(node: ir.Node, operands: list[ir.Value], marks: Marks) -> None:
+    """Values picked from one grid lie on it, so say so. A ReLU picks zero, which is on every grid."""
+    indices = {quantizer_of(operand) for operand in operands}
+    if len(indices) == 1 and (index := indices.pop()) is not None and _fills_a_byte(marks, index):
+        for output in node.outputs:
+            quantize(output, index)

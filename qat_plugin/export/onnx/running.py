@@ -1,0 +1,100 @@
+"""Running an exported graph, and comparing it with the PyTorch model."""
+
+import importlib.util
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx.reference import ReferenceEvaluator
+from torch import Tensor
+
+from qat_plugin.export.onnx.graph import Graph
+from qat_plugin.export.onnx.tracing import tensors_in
+from qat_plugin.extras import require
+from qat_plugin.numerics.arithmetic import quantize
+from qat_plugin.numerics.tiling import Tiling
+
+# Runtimes round some ties the other way. Over ResNet-18 that leaves about 37 dB; a wrong graph has under 15.
+MATCH_DB = 25.0
+_ONNXRUNTIME_LACKS = ("FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2", "FLOAT8E8M0")
+
+
+def open_session(path: Path) -> Any:
+    """An onnxruntime session that computes what the graph says, which by default it does not quite."""
+    onnxruntime = require("onnxruntime", extra="onnx")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # its errors are raised too
+    # MatMulNBits would round its input to 8 bits.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    # This pass would quantize the layers that were left in float.
+    return onnxruntime.InferenceSession(
+        str(path), options, ["CPUExecutionProvider"], disabled_optimizers=["WeightBiasQuantization"]
+    )
+
+
+def run_somewhere(graph: Graph, path: Path) -> tuple[str, list[Tensor]]:
+    """Run the example in onnxruntime, else in onnx.reference. Return which it was, and the outputs."""
+    if importlib.util.find_spec("onnxruntime") and not _types(graph.model) & {*_ONNXRUNTIME_LACKS}:
+        try:
+            return "onnxruntime", run_example(graph, open_session(path))
+        except Exception as error:  # its errors share no base class
+            warnings.warn(
+                f"onnxruntime cannot run this graph, so onnx.reference checks it: {error}", stacklevel=3
+            )
+    return "onnx.reference", run_example(graph, ReferenceEvaluator(str(path)))
+
+
+def run_example(graph: Graph, session: Any) -> list[Tensor]:
+    feeds = {}
+    for value, tensor in zip(graph.model.graph.inputs, tensors_in(graph.call.in_float32()), strict=True):
+        assert value.dtype is not None
+        if it := graph.integer_io.get(str(value.name)):
+            tensor = quantize(tensor, torch.tensor(it.scale), torch.tensor(it.zero_point), it.codes, Tiling())
+        feeds[value.name] = tensor.numpy().astype(value.dtype.numpy())
+    results = []
+    for value, array in zip(graph.model.graph.outputs, session.run(None, feeds), strict=True):
+        it, result = graph.integer_io.get(str(value.name)), torch.from_numpy(np.array(array))
+        results.append(result if it is None else (result.float() - it.zero_point) * it.scale)
+    return results
+
+
+def compare(graph: Graph, results: Sequence[Tensor], runtime: str) -> float:
+    """Return the worst output's signal-to-noise ratio in dB, and warn if it is a mismatch."""
+    ratios = {
+        value.name: _sqnr(expected, result)
+        for value, expected, result in zip(
+            graph.model.graph.outputs, tensors_in(graph.expected), results, strict=True
+        )
+    }
+    worst = min(ratios, key=lambda name: ratios[name])
+    if ratios[worst] < MATCH_DB:
+        warnings.warn(
+            f"The ONNX graph does not match the PyTorch model: in {runtime}, {worst!r} agrees to only "
+            f"{ratios[worst]:.1f} dB on the example input. Look for randomness or Python state in forward, and "
+            "for full-range 8-bit weights on an x86 CPU without VNNI.",
+            stacklevel=3,
+        )
+    return ratios[worst]
+
+
+def _sqnr(expected: Tensor, result: Tensor) -> float:
+    if expected.shape != result.shape:
+        return -math.inf
+    expected, result = expected.double(), result.double()
+    same = (expected == result) | (expected.isnan() & result.isnan())
+    if same.all():
+        return math.inf
+    signal, noise = expected.nan_to_num(0, 0, 0).square().sum(), (expected - result)[~same].square().sum()
+    return float((10 * (signal / noise).log10()).nan_to_num(-math.inf, math.inf, -math.inf))
+
+
+def _types(model: ir.Model) -> set[str]:
+    stored = {value.dtype for value in model.graph.initializers.values()}
+    cast = {node.attributes["to"].as_int() for node in model.graph.all_nodes() if node.op_type == "Cast"}
+    return {ir.DataType(dtype).name for dtype in (*stored, *cast) if dtype is not None}
