@@ -1,5 +1,6 @@
 """Taking one `fit` through the schedule's phases."""
 
+import dataclasses
 import math
 from contextlib import ExitStack
 from statistics import fmean
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase, Schedule, Time
 from qat_plugin.lightning import distributed
+from qat_plugin.lightning.aids import Aids, Options
 from qat_plugin.report.errors import read_errors
 from qat_plugin.report.plan import describe_plan
 from qat_plugin.training import tree
+from qat_plugin.training.accuracy.flips import WINDOW, FlipTracker
 from qat_plugin.training.context import Context
 from qat_plugin.training.learned import ScaleOptimizer
 from qat_plugin.training.placement import apply_plan
@@ -25,10 +28,20 @@ from qat_plugin.training.verify import Verifier
 class Run:
     """All that outlasts a fit is in the model's `Context`, so a resumed run starts like any other."""
 
-    def __init__(self, trainer: Trainer, schedule: Schedule, batch_idx: int, *, verify: bool) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        schedule: Schedule,
+        batch_idx: int,
+        options: Options,
+        teacher: dict[str, Tensor],
+    ) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.context: Context = tree.context_of(self.module)
-        self._freezes_norms, self._verify = schedule.freeze_bn is not None, verify
+        self._freezes_norms, self._verify = schedule.freeze_bn is not None, options.verify
+        self.aids = Aids(trainer, options, teacher)
+        self._flips = FlipTracker(self.module)
+        self._now_in_run = Time(0, 0)
         if self.context.origin is None or trainer.global_step == 0:
             self.context.origin = self._now(batch_idx)
         limits = (
@@ -41,6 +54,9 @@ class Run:
         self._norms = [m for m in self.module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
         self._entered: tuple[Phase, int] | None = None
         self._ranges = Ranges(self.module, distributed.reducer(trainer, "MAX"))
+        if all(quantizer.dynamic for quantizer in self._ranges.activations):
+            # With no range to find, one float step is enough: it records the data flow.
+            self._timeline = dataclasses.replace(self._timeline, calibration_steps=1)
         self._optimizer = ScaleOptimizer([])
         self._batch = ExitStack()  # undoes all that holds for one training batch only
         self._recorder: Recorder | None = None
@@ -53,48 +69,59 @@ class Run:
         context, trainer = self.context, self.trainer
         phase = context.phase
         if batch_idx % trainer.accumulate_grad_batches == 0 or self._entered is None:
-            phase = self._timeline.phase(
-                self._now(batch_idx).since(context.origin or Time(0, 0)), context.observed_steps
-            )
+            self._now_in_run = self._now(batch_idx).since(context.origin or Time(0, 0))
+            phase = self._timeline.phase(self._now_in_run, context.observed_steps)
         # A model that has been fake-quantized stays so, whatever the schedule of a later fit.
         phase = max(phase, min(context.phase, Phase.FAKE_QUANT))
         changed = self._entered != (phase, context.generation)
         if changed:
             self._enter(phase)
         self._step = trainer.global_step
-        due = trainer.log_every_n_steps and (self._logger_step() + 1) % trainer.log_every_n_steps == 0
-        self._logs = bool(trainer.loggers and (changed or due))
+        self._logs = bool(trainer.loggers and (changed or self._steps_to_log() == 0))
         self._set(
             in_step=True, measure=changed or self._logs, observe=Phase.FLOAT < phase < Phase.QPARAMS_FROZEN
         )
         # StochasticWeightAveraging's last epoch has no backward: it only estimates BatchNorm's statistics anew.
         if self._freezes_norms and phase >= Phase.BN_FROZEN and not trainer.fit_loop._skip_backward:
             self._freeze_norms()
-        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) and self._optimizer.quantizers:
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
             self._loss_scale = scaler.scale(torch.ones((), device=self.module.device))
+        self.aids.start_batch(self._batch, batch_idx, self._steps_to_freeze_norms())
         if phase > Phase.FLOAT and not context.planned:
             self._recorder = self._batch.enter_context(recording(self.module))
         elif self._verify and changed:
             self._batch.enter_context(eagerly())
             self._set(probe=Verifier())
 
+    def before_backward(self, loss: Tensor) -> None:
+        self.aids.before_backward(loss, self._loss_scale)
+
     def end_batch(self) -> None:
         self._batch.close()
-        context, stepped = self.context, self.trainer.global_step != self._step
+        self.aids.end_batch()
         if self._recorder is not None:
-            apply_plan(
-                self.module, distributed.gather(self.trainer, self._recorder.record), self._recorder.samples
-            )
+            records = distributed.gather(self.trainer, self._recorder.record)
+            apply_plan(self.module, records, self._recorder.samples)
+            self.aids.equalize(records)
             self._recorder = None
-            self._enter(context.phase)
-        if stepped and Phase.FLOAT < context.phase < Phase.QPARAMS_FROZEN:
+            self._enter(self.context.phase)
+        if self.trainer.global_step != self._step:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        context = self.context
+        if Phase.FLOAT < context.phase < Phase.QPARAMS_FROZEN:
             self._optimizer.step(self._loss_scale)
             self._ranges.commit()
             self._follow_learned()
-        if context.planned and stepped and not self._printed:
+        if 0 < self._steps_to_freeze_norms() <= self.trainer.global_step - self._step:
+            self.aids.reestimate([norm for norm in self._norms if norm.training])
+        if context.planned and not self._printed:
             self._printed = True
             self.module.print(describe_plan(self.module))
-        if self._logs and stepped:
+        if self.trainer.loggers and context.quantize and self._steps_to_log() < WINDOW:
+            self._flips.note()
+        if self._logs:
             self._log()
 
     def stop(self) -> None:
@@ -142,9 +169,17 @@ class Run:
             decibels, clipped = zip(*errors, strict=True)
             metrics |= {"qat/sqnr_db": fmean(decibels), "qat/sqnr_db_worst": min(decibels)}
             metrics |= {"qat/clipped": fmean(clipped), "qat/clipped_worst": max(clipped)}
+        metrics |= {f"qat/flipping/{name}": share for name, share in self._flips.shares().items()}
         for logger in self.trainer.loggers:
             logger.log_metrics(metrics, step=self._logger_step())
         self._ranges.warn_of_odd_batches()
+
+    def _steps_to_log(self) -> float:
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return -(self._logger_step() + 1) % every if every else math.inf
+
+    def _steps_to_freeze_norms(self) -> float:
+        return self._timeline.steps_until(self._timeline.freeze_bn, self._now_in_run)
 
     def _logger_step(self) -> int:
         return self.trainer.fit_loop.epoch_loop._batches_that_stepped

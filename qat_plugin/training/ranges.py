@@ -31,7 +31,7 @@ class Ranges:
 
     @property
     def quantizers(self) -> list[Quantizer]:
-        return [*self.activations, *(unit.weight_quantizer for _, unit in self.weights)]
+        return [*self.activations, *dict.fromkeys(unit.weight_quantizer for _, unit in self.weights)]
 
     @torch.no_grad()
     def commit(self) -> None:

@@ -32,13 +32,11 @@ def take(model: nn.Module) -> Snapshot:
     owners: dict[Quantizer, str] = {}
     for name, site in sites(model):
         owners.setdefault(site.quantizer, name)
-    owners.update(
-        {
-            unit.weight_quantizer: f"{name}:weight"
-            for name, _, unit in tree.units(model)
-            if unit.weight_quantizer
-        }
-    )
+    quantizers = {name: quantizer for quantizer, name in owners.items()} | {
+        f"{name}:weight": unit.weight_quantizer
+        for name, _, unit in tree.units(model)
+        if unit.weight_quantizer
+    }
     return {
         "version": VERSION,
         "engine": context.limits.engine,
@@ -46,6 +44,7 @@ def take(model: nn.Module) -> Snapshot:
         "phase": context.phase.name,
         "origin": context.origin and list(context.origin),
         "planned": context.planned,
+        "notes": list(context.notes),
         "observed_steps": context.observed_steps,
         "float_products": dict(context.float_products),
         "modules": {
@@ -71,7 +70,7 @@ def take(model: nn.Module) -> Snapshot:
             name: {"quantizer": owners[site.quantizer], "follows": site.follows, "bounds": site.bounds}
             for name, site in sites(model)
         },
-        "quantizers": {name: _quantizer_to_data(quantizer) for quantizer, name in owners.items()},
+        "quantizers": {name: _quantizer_to_data(quantizer) for name, quantizer in quantizers.items()},
     }
 
 
@@ -178,7 +177,7 @@ def _on_state_dict(module: nn.Module, state_dict: Any, prefix: str, metadata: di
 def _on_load_state_dict(
     module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    context: Context = tree.context_of(module) if KEY in metadata or not prefix else None
+    context: Context | None = tree.context_of(module) if KEY in metadata or not prefix else None
     if KEY in metadata:
         restore(module, metadata[KEY])
     elif (
@@ -257,6 +256,7 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
     context.planned, context.observed_steps = snapshot["planned"], snapshot["observed_steps"]
     context.phase, context.origin = Phase[snapshot["phase"]], origin_in(snapshot)
     context.float_products = dict(snapshot["float_products"])
+    context.notes = list(snapshot["notes"])
     context.generation += 1
 
 

@@ -39,6 +39,7 @@ def install(model: nn.Module, choices: Mapping[str, Choice], context: Context) -
         attached.scheme, attached.float_reason, attached.excluded = choice
         if choice.scheme is not None:
             _swap(name, modules[name], choice.scheme, context)
+    _share_tied_quantizers(model)
 
 
 def leave_float(layer: nn.Module, reason: str) -> None:
@@ -70,3 +71,19 @@ def _swap(name: str, layer: nn.Module, scheme: Scheme, context: Context) -> None
             layer._qat.units[slot.key] = FakeQuantUnit(
                 tree.unit_name(name, slot.key), layer, slot, own, context
             )
+
+
+def _share_tied_quantizers(model: nn.Module) -> None:
+    """Give the layers that read one weight one quantizer, so that they stay tied and are stored once."""
+    tied: dict[object, list[FakeQuantUnit]] = {}
+    for _, layer, unit in tree.units(model):
+        slot, spec = unit.slot, unit.scheme.weight
+        parameter = layer._parameters.get(slot.weight)
+        # A single scale may have to cover BatchNorm's gains, which differ from layer to layer.
+        if parameter is not None and spec is not None and spec.granularity != "tensor":
+            layout = (slot.rows, slot.channel_axis, slot.transposed, slot.groups)
+            tied.setdefault((parameter, layout, spec), []).append(unit)
+    for units in tied.values():
+        quantizers = [unit.weight_quantizer for unit in units if unit.weight_quantizer]
+        for unit in units:
+            unit.weight_quantizer = min(quantizers, key=lambda quantizer: quantizer.codes.max)
