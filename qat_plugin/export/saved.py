@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qat_plugin.config.engines import engine_limits
 from qat_plugin.config.specs import QuantSpec, spec_from_data, spec_to_data
 from qat_plugin.export.files import write_atomically
+from qat_plugin.export.onnx.engine import ENGINE, run_in_onnxruntime
 from qat_plugin.inference import engines
 from qat_plugin.inference.assemble import Parts, assemble, child_name
 from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
@@ -78,7 +79,7 @@ def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
         if saved != wanted:
             raise _misfit(f"the tensor {key!r} is {saved} in the file, and {wanted} in the model")
     result.load_state_dict(tensors)
-    return cast(Model, result)
+    return cast(Model, run_in_onnxruntime(result) if description["engine"] == ENGINE else result)
 
 
 def _describe(model: nn.Module) -> dict[str, Any]:
@@ -142,7 +143,8 @@ class _Loader:
     def __init__(self, model: nn.Module, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.modules, self.description, self.tensors = tree.named_modules(model), description, tensors
         self.specs = [spec_from_data(data) for data in description["specs"]]
-        self.engine = engine_limits(description["engine"]).engine
+        engine = engine_limits(description["engine"]).engine
+        self.engine = "reference" if engine == ENGINE else engine
         engines.resolve_engine(self.engine)
 
     def parts(self) -> Parts:

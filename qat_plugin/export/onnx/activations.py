@@ -43,7 +43,8 @@ class TiledTwin:
 
     def _dynamic_qparams(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         spec = self.quantizer.spec
-        low, high = self.tiling.min_max(x)
+        # The exporter has no translation for `amin` over all axes.
+        low, high = (x.min(), x.max()) if self.tiling.axis is None else self.tiling.min_max(x)
         scale, zero_point = qparams_from_range(low, high, spec.codes, symmetric=spec.symmetric)
         if spec.scale_format == "e4m3":
             tensor_scale = _round_up(scale.max(), "e8m0") / 256

@@ -53,9 +53,9 @@ def _expose_input(model: ir.Model, value: ir.Value, marks: Marks) -> Static:
     indices = {quantizer_of(node.outputs[0]) for node in nodes}
     if len(indices) != 1 or (index := indices.pop()) is None or marks[index].codes.is_float:
         raise ValueError(
-            f"quantized_io=True needs the input {value.name!r} to go straight into one static, per-tensor integer "
-            "quantizer. Quantize the first layer with a scheme such as 'w8a8' and move any preprocessing out "
-            "of forward, or leave quantized_io out."
+            f"quantized_io=True needs the input {value.name!r} to go straight into one static, per-tensor "
+            "integer quantizer. Quantize the first layer with a scheme such as 'w8a8' and move any "
+            "preprocessing out of forward, or leave quantized_io out."
         )
     type_name = _type_name(marks[index])
     value.dtype = data_type(type_name)

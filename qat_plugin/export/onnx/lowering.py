@@ -16,6 +16,8 @@ Operands = tuple[ir.Value, ir.Value, ir.Value | None]  # codes, scale and zero p
 def lower(model: ir.Model, marks: Marks) -> None:
     stored: dict[int, tuple[Operands, Stored]] = {}
     for node in list(model.graph.all_nodes()):
+        if _is_float_layer_on_codes(node):
+            node.replace_input_with(0, _fence(Editor(model, node), node.inputs[0]))
         if node.domain != DOMAIN:
             continue
         editor, index = Editor(model, node), node.attributes["index"].as_int()
@@ -31,6 +33,8 @@ def lower(model: ir.Model, marks: Marks) -> None:
             operands, tensor = stored[index]
             if node.op_type == "Rows":
                 operands = _rows(editor, operands, tensor)
+            elif tensor.widen:
+                operands = _as_bytes(editor, operands[0]), operands[1], _as_bytes(editor, operands[2])
             result = editor.op("DequantizeLinear", *filter(None, operands), **_attributes(tensor.tiling))
         editor.replace(result)
     model.opset_imports.pop(DOMAIN, None)
@@ -52,6 +56,8 @@ def to_codes(editor: Editor, x: ir.Value | None, quantizer: Static, whole_bytes:
         x = editor.op(
             "Clip", x, *(editor.constant((end - quantizer.zero_point) * quantizer.scale) for end in ends)
         )
+    if holder.is_float or holder.bits < 8:
+        x = _fence(editor, x)
     x = editor.op("QuantizeLinear", x, scale, zero_point)
     if codes != holder and holder.bits == 8:
         x = editor.op("Clip", x, *(editor.constant(end, holder.name) for end in ends))
@@ -59,7 +65,24 @@ def to_codes(editor: Editor, x: ir.Value | None, quantizer: Static, whole_bytes:
 
 
 def _static(editor: Editor, quantizer: Static, whole_bytes: bool) -> ir.Value:
-    return editor.op("DequantizeLinear", *to_codes(editor, editor.anchor.inputs[0], quantizer, whole_bytes))
+    x = editor.op("DequantizeLinear", *to_codes(editor, editor.anchor.inputs[0], quantizer, whole_bytes))
+    return _fence(editor, x) if container(quantizer.codes, whole_bytes=whole_bytes).bits == 2 else x
+
+
+def _is_float_layer_on_codes(node: ir.Node) -> bool:
+    if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return False
+    source, weight = (value and value.producer() for value in node.inputs[:2])
+    return weight is None and source is not None and source.op_type == "DequantizeLinear"
+
+
+def _fence(editor: Editor, x: ir.Value | None) -> ir.Value:
+    """An op that changes nothing, and that onnxruntime's optimizer does not look past.
+
+    Without it, version 1.32 drops a ReLU in front of a float8 or int4 quantizer, hands 2-bit inputs to
+    kernels that refuse them, leaves a blocked weight out of MatMulNBits, and quantizes float layers.
+    """
+    return editor.op("Min", x, editor.constant(torch.finfo(torch.float32).max, name="largest"))
 
 
 def _tiled(editor: Editor, quantizer: Tiled) -> ir.Value:
@@ -70,8 +93,8 @@ def _tiled(editor: Editor, quantizer: Tiled) -> ir.Value:
         zero_point = editor.constant(known.numpy().copy(), holder, "zero_point")
     else:
         zero_point = editor.op("Cast", zero_point, to=int(data_type(holder)))
-    codes = editor.op("QuantizeLinear", x, scale, zero_point, **attributes)
-    return editor.op("DequantizeLinear", codes, scale, zero_point, **attributes)
+    codes = editor.op("QuantizeLinear", _fence(editor, x), scale, zero_point, **attributes)
+    return _fence(editor, editor.op("DequantizeLinear", codes, scale, zero_point, **attributes))
 
 
 def _store(editor: Editor, tensor: Stored) -> Operands:
@@ -105,15 +128,19 @@ def _scale(editor: Editor, tensor: Stored) -> ir.Value:
 def _rows(editor: Editor, operands: Operands, tensor: Stored) -> Operands:
     """Gather before dequantizing, so that a lookup does not turn the whole table into floats."""
 
-    def gather(value: Any, has_rows: bool) -> Any:
-        if value is not None and value.dtype is not None and value.dtype.bitwidth < 8:
-            value = editor.op("Cast", value, to=int(ir.DataType.INT8))  # Gather takes whole bytes only
-        return (
-            editor.op("Gather", value, editor.anchor.inputs[0]) if has_rows and value is not None else value
-        )
+    def gather(value: Any) -> Any:
+        return value and editor.op("Gather", value, editor.anchor.inputs[0])
 
-    (codes, scale, zero_point), tiled = operands, tensor.tiling.axis is not None
-    return gather(codes, True), gather(scale, tiled), gather(zero_point, tiled)
+    codes, scale, zero_point = _as_bytes(editor, operands[0]), operands[1], _as_bytes(editor, operands[2])
+    if tensor.tiling.axis is not None:
+        scale, zero_point = gather(scale), gather(zero_point)
+    return gather(codes), scale, zero_point
+
+
+def _as_bytes(editor: Editor, codes: Any) -> Any:
+    """Gather and the integer kernels take whole bytes only. A runtime casts once, when it loads the file."""
+    narrow = codes is not None and codes.dtype.bitwidth < 8
+    return editor.op("Cast", codes, to=int(ir.DataType.INT8)) if narrow else codes
 
 
 def _attributes(tiling: Tiling) -> dict[str, int]:

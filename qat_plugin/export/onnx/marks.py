@@ -1,7 +1,7 @@
 """Placeholders in a traced graph, and what each stands for.
 
-Torch's exporter sees only these opaque nodes, so it cannot fold or retype a quantized tensor, and no weight is
-unpacked while tracing. `lowering` replaces them by QuantizeLinear and DequantizeLinear afterwards.
+Torch's exporter sees only these opaque nodes, so it cannot fold or retype a quantized tensor, and no weight
+is unpacked while tracing. `lowering` replaces them by QuantizeLinear and DequantizeLinear afterwards.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,6 +42,7 @@ class Stored(NamedTuple):
     zero_point: Tensor | None
     tiling: Tiling
     scale_format: str = "float32"
+    widen: bool = False  # cast to int8 in the graph
 
     def transposed(self) -> "Stored":
         """With its first two axes swapped."""

@@ -69,10 +69,10 @@ def _downgrade(editor: Editor, current: int, opset: int) -> None:
     if not onnx.defs.has(node.op_type, opset):
         raise _too_old(node.op_type, opset)
     old, new = (onnx.defs.get_schema(node.op_type, version) for version in (opset, current))
-    if "axes" in old.attributes and len(node.inputs) > 1:  # the reductions
-        if (axes := node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])) is not None:
-            attributes.add(ir.AttrInt64s("axes", axes.numpy().ravel().tolist()))
-            node.resize_inputs(1)
+    axes = node.inputs[1] if "axes" in old.attributes and len(node.inputs) > 1 else None  # of a reduction
+    if axes is not None and (known := ir.convenience.get_const_tensor(axes)) is not None:
+        attributes.add(ir.AttrInt64s("axes", known.numpy().ravel().tolist()))
+        node.resize_inputs(1)
     for key in attributes.keys() - old.attributes.keys():
         # `allowzero` matters to empty tensors only, and an older Split counts its outputs itself.
         harmless = key in ("allowzero", "num_outputs")

@@ -1,26 +1,19 @@
 """Moving static quantizers to where runtimes look for them, without changing any value.
 
 A runtime uses an integer kernel for an op that has DequantizeLinear on every input and QuantizeLinear
-on its output. Training puts quantizers on module boundaries only, and so leaves gaps around pools and reshapes.
+on its output. Training quantizes at module boundaries only, which leaves gaps around pools and reshapes.
 """
+
+import math
 
 import onnx_ir as ir
 
 from qat_plugin.export.onnx.editing import redirect
 from qat_plugin.export.onnx.marks import DOMAIN, Marks
 
-# These pick or rearrange values, which gives the same before and after rounding.
-_PICKS = (
-    "MaxPool",
-    "Reshape",
-    "Flatten",
-    "Transpose",
-    "Squeeze",
-    "Unsqueeze",
-    "Slice",
-    "Split",
-    "DepthToSpace",
-)
+# These pick or rearrange values. Rounding keeps order, so it may come before them as well as after.
+_PICKS = {"Relu", "Clip", "MaxPool", "Slice", "Split", "Pad"}
+_PICKS |= {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "DepthToSpace"}
 _INTEGER_KERNELS = ("Conv", "ConvTranspose", "Gemm", "Add", "AveragePool")
 
 
@@ -30,9 +23,12 @@ def place_quantizers(graph: ir.Graph, marks: Marks) -> None:
             _hoist(node.inputs[0], index)
     for node in graph:
         if (index := _index(node)) is not None:
-            _drop_if_repeated(node, index)
-        elif operands := [*filter(None, node.inputs)] if node.op_type == "Relu" else _operands(node):
-            _carry_over(node, operands, marks)
+            if quantizer_of(node.inputs[0]) == index:
+                _bypass(node)
+        elif _clamps_nothing(node, marks):
+            _bypass(node)
+        elif node.op_type != "Clip":  # its bounds need not lie on the grid
+            _carry_over(node, marks)
 
 
 def quantizer_of(value: ir.Value | None) -> int | None:
@@ -83,7 +79,7 @@ def _operands(node: ir.Node) -> list[ir.Value]:
         return inputs[:1] if fill is not None and not fill.numpy().any() else []
     if node.op_type == "MaxPool" and len(node.outputs) > 1:  # rounding makes ties, which move the indices
         return []
-    picks = node.op_type in (*_PICKS, "Pad") or (node.op_type == "Resize" and mode in (None, "nearest"))
+    picks = node.op_type in _PICKS or (node.op_type == "Resize" and mode in (None, "nearest"))
     return inputs[:1] if picks else []
 
 
@@ -104,10 +100,9 @@ def _feeds_one(value: ir.Value) -> bool:
 def _can_write_codes(value: ir.Value) -> bool:
     if (node := value.producer()) is None:
         return value.is_graph_input()
-    sources = node.inputs[:1] if node.op_type in ("Relu", "Clip") else _operands(node)
     if node.op_type in _INTEGER_KERNELS:
         return _is_picked_from_codes(node.inputs[0])
-    return any(source is not None and _feeds_one(source) and _can_write_codes(source) for source in sources)
+    return any(_feeds_one(source) and _can_write_codes(source) for source in _operands(node))
 
 
 def _is_picked_from_codes(value: ir.Value | None) -> bool:
@@ -115,18 +110,32 @@ def _is_picked_from_codes(value: ir.Value | None) -> bool:
     return node is not None and (_index(node) is not None or any(map(_is_picked_from_codes, _operands(node))))
 
 
-def _drop_if_repeated(node: ir.Node, index: int) -> None:
-    source = node.inputs[0]
-    if source is not None and node.graph is not None and quantizer_of(source) == index:
-        if source.is_graph_output() and node.outputs[0].is_graph_output():
-            return
-        redirect(node.outputs[0], source)
+def _clamps_nothing(node: ir.Node, marks: Marks) -> bool:
+    """Whether `node` is a ReLU or a Clip of codes whose whole range lies within its bounds."""
+    if node.op_type not in ("Relu", "Clip") or (index := quantizer_of(node.inputs[0])) is None:
+        return False
+    bounds = [0.0 if node.op_type == "Relu" else -math.inf, math.inf]
+    for end, value in enumerate(node.inputs[1:]):
+        if value is not None:
+            known = ir.convenience.get_const_tensor(value)
+            bounds[end] = math.nan if known is None else known.numpy().item()
+    codes, scale, zero_point = marks[index]
+    # Allow for float32's error, as in 255 * (6 / 255).
+    low, high = ((end - zero_point) * scale * (1 - 1e-6) for end in (codes.min, codes.max))
+    return bounds[0] <= low and high <= bounds[1]
+
+
+def _bypass(node: ir.Node) -> None:
+    source, (output,) = node.inputs[0], node.outputs
+    assert source is not None and node.graph is not None
+    if not (source.is_graph_output() and output.is_graph_output()):
+        redirect(output, source)
         node.graph.remove(node, safe=True)
 
 
-def _carry_over(node: ir.Node, operands: list[ir.Value], marks: Marks) -> None:
+def _carry_over(node: ir.Node, marks: Marks) -> None:
     """Values picked from one grid lie on it, so say so. A ReLU picks zero, which is on every grid."""
-    indices = {quantizer_of(operand) for operand in operands}
+    indices = {quantizer_of(operand) for operand in _operands(node)}
     if len(indices) == 1 and (index := indices.pop()) is not None and _fills_a_byte(marks, index):
         for output in node.outputs:
             quantize(output, index)

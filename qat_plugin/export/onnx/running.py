@@ -25,17 +25,14 @@ _ONNXRUNTIME_LACKS = ("FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2", "FLOAT8E8M0")
 
 
 def open_session(path: Path) -> Any:
-    """An onnxruntime session that computes what the graph says, which by default it does not quite."""
+    """An onnxruntime session on the CPU, with as many threads as torch has."""
     onnxruntime = require("onnxruntime", extra="onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # its errors are raised too
-    # MatMulNBits would round its input to 8 bits.
+    # By default MatMulNBits rounds its input to 8 bits.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-    # This pass would quantize the layers that were left in float.
-    return onnxruntime.InferenceSession(
-        str(path), options, ["CPUExecutionProvider"], disabled_optimizers=["WeightBiasQuantization"]
-    )
+    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
 def run_somewhere(graph: Graph, path: Path) -> tuple[str, list[Tensor]]:
@@ -76,8 +73,8 @@ def compare(graph: Graph, results: Sequence[Tensor], runtime: str) -> float:
     if ratios[worst] < MATCH_DB:
         warnings.warn(
             f"The ONNX graph does not match the PyTorch model: in {runtime}, {worst!r} agrees to only "
-            f"{ratios[worst]:.1f} dB on the example input. Look for randomness or Python state in forward, and "
-            "for full-range 8-bit weights on an x86 CPU without VNNI.",
+            f"{ratios[worst]:.1f} dB on the example input. Look for randomness or Python state in forward, "
+            "and for full-range 8-bit weights on an x86 CPU without VNNI.",
             stacklevel=3,
         )
     return ratios[worst]

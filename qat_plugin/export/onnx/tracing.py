@@ -23,7 +23,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
     def in_float32(self) -> "Call":
-        """A copy on the CPU. Two inputs never share a tensor in it, or the exporter would take them for one."""
+        """A copy on the CPU. No two inputs share a tensor in it, or the exporter would take them for one."""
 
         def copy(tensor: Tensor) -> Tensor:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -45,8 +45,9 @@ def check_leaves(structure: Any, role: str) -> None:
     for path, leaf in pytree.tree_leaves_with_path(structure):
         if not isinstance(leaf, (Tensor, *_CONSTANTS)):
             raise TypeError(
-                f"{role}{pytree.keystr(path)} is a {type(leaf).__name__}, which an ONNX graph cannot hold. Use "
-                "tensors in tuples, lists and dicts, or declare the class with torch.export.register_dataclass."
+                f"{role}{pytree.keystr(path)} is a {type(leaf).__name__}, which an ONNX graph cannot hold. "
+                "Use tensors in tuples, lists and dicts, or declare a dataclass with "
+                "torch.export.register_dataclass. For a language model, pass use_cache=False."
             )
 
 
@@ -82,7 +83,8 @@ def trace(model: nn.Module, call: Call, names: list[str], dynamic_shapes: Any, o
         where = f" at {lines[-1][0]}, line {lines[-1][1]}: `{lines[-1][2]}`" if lines else ""
         reason = str(causes[-1]).strip().partition("\n")[0]
         raise RuntimeError(
-            f"This {type(model).__name__} cannot be exported to ONNX{where}. {type(causes[-1]).__name__}: {reason}\n"
+            f"This {type(model).__name__} cannot be exported to ONNX{where}.\n"
+            f"{type(causes[-1]).__name__}: {reason}\n"
             "Rewrite that code so that torch.export can trace it, or export a submodule that leaves it out."
         ) from error
 

@@ -64,7 +64,7 @@ class UnitTwin:
         if unit.norm is not None:
             self.gain, self.shift = unit.norm.gain.clone(), unit.norm.shift.clone()
             self.folds = not unit.exchanges_codes or unit.folds(unit.norm, 1 - (self.slot.input_axis or 0))
-            unit.norm.forward = partial(self._normalize, unit.norm.forward)  # type: ignore[method-assign]
+            unit.norm.normalize = partial(self._normalize, unit.norm.normalize)  # type: ignore[method-assign]
 
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
         x = self.quantize_input(x)
@@ -115,7 +115,10 @@ class UnitTwin:
             weight = self._regained(weight, folded, axis=int(self.swapped))
             bias = fold_bias(bias, self.gain, self.shift) if folded else bias
         if isinstance(op, ops.Linear) and self.swapped:
-            return x @ weight if bias is None else x @ weight + bias
+            if bias is None:
+                return x @ weight
+            # On matrices, onnxruntime would merge a ReLU with these two, and lose MatMulNBits.
+            return (x[None] @ weight + bias).squeeze(0) if x.ndim == 2 else x @ weight + bias
         if isinstance(op, ops.ConvTranspose) and self.swapped:
             return torch.convolution(
                 x, weight, bias, op.stride, op.padding, op.dilation, True, op.output_padding, 1

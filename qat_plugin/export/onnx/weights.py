@@ -28,7 +28,7 @@ def integer_product(
     unit: IntegerUnit, layer: nn.Module, folded: bool, whole_bytes: bool
 ) -> tuple[Stored, Stored]:
     """The weight and the int32 bias that the integer kernels multiply and add."""
-    assert unit.packed is not None
+    assert unit.packed is not None and unit.input is not None
     product, holder = unit.product(layer, folded), container(unit.packed.format, whole_bytes=whole_bytes)
     codes, scale, bias, zero_point = product.weight, product.weight_scale, product.bias, None
     if holder.bits < 8:
@@ -44,10 +44,10 @@ def integer_product(
     tiling = Tiling(0)
     if unit.packed.spec.granularity == "tensor" and bool((scale == scale[0]).all()):
         tiling, scale, zero_point = Tiling(), scale[0], None if zero_point is None else zero_point[0]
-    prefix = f"{unit.name}.".lstrip(".")
+    prefix, type_name = f"{unit.name}.".lstrip("."), holder.name if holder.bits < 8 else "int8"
+    # onnxruntime would put a 2-bit weight between 8-bit activations into a kernel that refuses it.
+    widen = holder.bits == 2 and container(unit.input.format).bits == 8
     return (
-        Stored(
-            f"{prefix}weight", holder.name if holder.bits < 8 else "int8", codes, scale, zero_point, tiling
-        ),
+        Stored(f"{prefix}weight", type_name, codes, scale, zero_point, tiling, widen=widen),
         Stored(f"{prefix}bias", "int32", bias, scale * product.input.scale, None, tiling),
     )

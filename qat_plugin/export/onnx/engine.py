@@ -1,0 +1,78 @@
+"""The engine "onnxruntime": a converted model whose calls run as exported graphs.
+
+Codes and scales stay the state. `convert` has no example input, so a module is exported when it is first
+called, and its sessions are a cache, as other engines' packed weights are.
+"""
+
+import threading
+from typing import Any, TypeVar
+
+from torch import nn
+
+from qat_plugin.config.rules import lineage
+from qat_plugin.export.onnx.copying import Detour
+from qat_plugin.export.onnx.tracing import Call
+from qat_plugin.extras import require
+from qat_plugin.inference.unit import IntegerUnit
+from qat_plugin.numerics import ops
+from qat_plugin.training import tree
+
+ENGINE = "onnxruntime"
+_NBITS_BLOCKS = (None, 16, 32, 64, 128, 256)
+_exporting = threading.Lock()  # torch's exporter patches global state
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def run_in_onnxruntime(model: Model) -> Model:
+    """Reroute, in place, every module of a converted model that holds a quantized layer."""
+    for package in ("onnxruntime", "onnxscript"):
+        require(package, extra="onnx")
+    modules, holders = tree.named_modules(model), {}
+    for name, _, attached in tree.attachments(model):
+        attached.engine = attached.engine and ENGINE
+        for unit in attached.units.values():
+            unit.__class__ = GraphUnit
+            holders.update(dict.fromkeys(lineage(name), unit))
+    for name, unit in holders.items():
+        if type(modules[name]).forward is not nn.Module.forward:
+            tree.attach(modules[name])
+            GraphForward(modules[name], unit)
+    return model
+
+
+class GraphForward(Detour):
+    """Runs the first graph that fits a call, and exports one if none does."""
+
+    def __init__(self, module: nn.Module, unit: IntegerUnit) -> None:
+        super().__init__(module)
+        self.unit = unit  # its cache is dropped by copies, moves and loads, and so holds the sessions
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from qat_plugin.export.onnx.session import Session
+
+        call, sessions = Call(args, kwargs).ordered_for(self.module), self.unit.cache.setdefault(self, [])
+        with _exporting:
+            session = next((session for session in sessions if session.fits(call)), None)
+            if session is None:
+                sessions.append(session := Session(self.module, call))
+        return session(call)
+
+
+class GraphUnit(IntegerUnit):
+    def kernel(self, layer: Any) -> tuple[str, bool]:
+        """Name the op that onnxruntime's optimizer makes of this product."""
+        op, weight = self.slot.op, self.scheme.weight
+        if self.exchanges_codes and isinstance(op, ops.Linear):
+            return "onnxruntime QGemm", True
+        if self.exchanges_codes and isinstance(op, ops.Conv) and self.feeds_codes:
+            return "onnxruntime QLinearConv", True
+        if weight is None:
+            return "onnxruntime float", False
+        fits = not weight.codes.is_float and weight.codes.bits <= 8 and weight.block_size in _NBITS_BLOCKS
+        if isinstance(op, ops.Linear) and fits:
+            return "onnxruntime MatMulNBits", False
+        return "onnxruntime float from packed weights", False
+
+    def extra_repr(self) -> str:
+        return f"engine={ENGINE}"
