@@ -100,6 +100,9 @@ class Timeline:
     calibration_steps: int
     steps_per_epoch: float
 
+    def steps_until(self, mark: Time, now: Time) -> float:
+        return round(mark.since(now).in_steps(self.steps_per_epoch), 6)
+
     def phase(self, now: Time, observed_steps: int) -> Phase:
         """The phase of the step that begins at `now`, when ranges have been seen on `observed_steps`."""
         lead = self.calibration_steps

@@ -29,6 +29,8 @@ _ANY_LAYOUT_NAMES = (
     "batch_norm",
 )
 
+_CPU = torch.device("cpu")
+
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -39,14 +41,14 @@ class IntegerTensor(Tensor):
     value: Value | None  # None once float
     channels_last: bool  # the layout that the float model would have here, which `view` depends on
     _float: Tensor | None = None
-    _base: "tuple[IntegerTensor, Callable[[Tensor], Tensor]] | None" = None
+    _parent: "tuple[IntegerTensor, Callable[[Tensor], Tensor]] | None" = None
     _views: "tuple[weakref.ref[IntegerTensor], ...]" = ()
 
     @staticmethod
     def of(
         value: Value, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False
     ) -> "IntegerTensor":
-        self = Tensor._make_wrapper_subclass(IntegerTensor, shape, dtype=dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(IntegerTensor, shape, dtype=dtype, device=_CPU)
         self.__dict__.update(value=value, dims=tuple(shape), kind=dtype, channels_last=channels_last)
         return self
 
@@ -57,8 +59,8 @@ class IntegerTensor(Tensor):
         return IntegerTensor.of(value, self.dims if shape is None else shape, self.kind, self.channels_last)
 
     def to_float(self) -> Tensor:
-        if self._float is None and self._base is not None:
-            self._base[0].to_float()
+        if self._float is None and self._parent is not None:
+            self._parent[0].to_float()
         elif self._float is None:
             self._become(self._real().contiguous(memory_format=self._layout()))
         assert self._float is not None
@@ -66,7 +68,7 @@ class IntegerTensor(Tensor):
 
     @property
     def is_aliased(self) -> bool:
-        return self._base is not None or bool(self._views)
+        return self._parent is not None or bool(self._views)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -100,8 +102,8 @@ class IntegerTensor(Tensor):
     def _become(self, tensor: Tensor) -> None:
         self.value, self._float = None, tensor
         for view in (reference() for reference in self._views):
-            if view is not None and view._base is not None:
-                view._become(view._base[1](tensor))
+            if view is not None and view._parent is not None:
+                view._become(view._parent[1](tensor))
 
 
 def value_of(x: Tensor) -> Value:
@@ -113,7 +115,7 @@ def value_of(x: Tensor) -> Value:
 def describe(x: Tensor) -> tuple[tuple[int, ...], torch.dtype, bool]:
     """Return the shape, the dtype, and whether the float model would hold `x` channels-last."""
     if isinstance(x, IntegerTensor):
-        if x.value is not None and x._base is None:
+        if x.value is not None and x._parent is None:
             return x.dims, x.kind, x.channels_last
         if x.value is not None:
             return x.dims, x.kind, False
@@ -171,7 +173,7 @@ def _view(func: Any, args: Args, kwargs: Kwargs) -> Any:
             return result if index is None else result[index]
 
         view = _pick([x], lambda tensors, _: take(on_codes, tensors[0]), shape)
-        view._base = (x, lambda tensor: take(func, tensor))
+        view._parent = (x, lambda tensor: take(func, tensor))
         x._views = (*x._views, weakref.ref(view))
         return view
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from qat_plugin.config.engines import engine_limits
 from qat_plugin.config.presets import resolve_scheme
@@ -16,10 +16,13 @@ from qat_plugin.config.specs import Scheme
 from qat_plugin.extras import require
 from qat_plugin.inference.engines import resolve_engine
 from qat_plugin.lightning import checkpoints, distributed, results
+from qat_plugin.lightning.aids import Options
 from qat_plugin.lightning.run import Run
 from qat_plugin.lightning.setup import Setup, accept_pytorch_lightning
 from qat_plugin.report.report import Report
 from qat_plugin.training import tree
+from qat_plugin.training.accuracy.distillation import teacher_of
+from qat_plugin.training.snapshot import check_version
 
 
 class QATCallback(Callback):
@@ -33,6 +36,9 @@ class QATCallback(Callback):
         dirpath: Where the integer model and the report are saved. By default `quantized`, beside the checkpoints.
         convert_from: `"best"` converts ModelCheckpoint's best checkpoint since quantization began.
         full_range_weights: Use all 8 bits on engines whose CPUs may overflow beyond 7.
+        distill: Add to the loss the distance from the float model as it was when fit began: the KL
+            divergence of `"logits"`, or the mean squared error of `"outputs"`.
+        equalize: Before calibrating, even out ranges between neighbouring layers.
         verify: At each change of phase, check every quantizer against a NumPy reference.
     """
 
@@ -50,6 +56,8 @@ class QATCallback(Callback):
         dirpath: str | os.PathLike[str] | None = None,
         convert_from: Literal["last", "best"] = "last",
         full_range_weights: bool = False,
+        distill: Literal["logits", "outputs"] | None = None,
+        equalize: bool = False,
         verify: bool = False,
     ) -> None:
         limits = engine_limits(engine, full_range_weights=full_range_weights)
@@ -64,12 +72,11 @@ class QATCallback(Callback):
             raise TypeError(f"schedule is {schedule!r}; give a Schedule, such as Schedule(0, '60%', '80%').")
         if convert_from not in ("last", "best"):
             raise ValueError(f"convert_from is {convert_from!r}; use 'last' or 'best'.")
-        self._schedule, self._dirpath, self._best, self._verify = (
-            schedule,
-            dirpath,
-            convert_from == "best",
-            verify,
-        )
+        if distill not in (None, "logits", "outputs"):
+            raise ValueError(f"distill is {distill!r}; use 'logits' for a classifier, 'outputs', or None.")
+        self._schedule, self._dirpath, self._best = schedule, dirpath, convert_from == "best"
+        self._options = Options(verify, distill, equalize)
+        self._teacher: dict[str, Tensor] = {}
         self._run: Run | None = None
         self._results: results.Results | None = None
 
@@ -85,6 +92,7 @@ class QATCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
+            self._teacher = {}
             distributed.check_strategy(trainer)
             results.check_can_finish(trainer, pl_module, self._dirpath, self._best)
             if sum(isinstance(callback, QATCallback) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
@@ -94,17 +102,24 @@ class QATCallback(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._run = self._results = None
+        self._options.check(trainer)
         self._setup.prepare(pl_module)
+        if self._options.distill and not self._teacher:
+            self._teacher = teacher_of(pl_module)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._run is None:
-            self._run = Run(trainer, self._schedule, batch_idx, verify=self._verify)
+            self._run = Run(trainer, self._schedule, batch_idx, self._options, self._teacher)
         before = self._run.context.phase
         self._run.start_batch(batch_idx)
         if self._best and before < Phase.FAKE_QUANT <= self._run.context.phase:
             results.forget_best(trainer)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._run is not None:
+            self._run.before_backward(loss)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -129,6 +144,13 @@ class QATCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         checkpoints.release(pl_module)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": 1, "teacher": self._teacher} if self._teacher else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict, 1, "checkpoint's QATCallback state")
+        self._teacher = state_dict["teacher"] if self._options.distill else {}
 
     def _stop(self) -> None:
         if self._run is not None:

@@ -61,7 +61,7 @@ def describe_plan(model: nn.Module) -> str:
         if attached.output is not None:
             rows.append([name or "(model)", "", "", f"output {describe_format(attached.output.quantizer)}"])
     heading = f"Quantization plan for the engine {context.limits.engine}"
-    return "\n".join([heading, table(["Layer", "Weight", "Input", "Notes"], rows), str(coverage(model))])
+    return "\n".join([heading, table(["Layer", "Weight", "Input", "Notes"], rows), *context.notes, str(coverage(model))])
 
 
 def describe_format(quantizer: Quantizer | None) -> str:

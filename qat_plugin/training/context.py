@@ -26,6 +26,7 @@ class Context:
     planned: bool = False
     observed_steps: int = 0
     float_products: dict[str, int] = field(default_factory=dict)  # multiply-adds outside any QAT layer
+    notes: list[str] = field(default_factory=list)  # for the plan: what was equalized, and what was not
     warned: set[str] = field(default_factory=set)
 
     def first_time(self, topic: str) -> bool:

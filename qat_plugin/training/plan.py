@@ -4,15 +4,14 @@ Everything here is a pure function of plain data. A wrong guess costs speed or a
 model still computes what was trained: it follows the tensors that really arrive.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from qat_plugin.config.presets import A8
 from qat_plugin.config.qparams import Dynamic, Fixed
-from qat_plugin.config.rules import lineage
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.training.graph import Graph
 from qat_plugin.training.op_kinds import KNOWN_RANGES
 from qat_plugin.training.record import Node, Record
 
@@ -53,7 +52,7 @@ class Plan:
 
 
 def make_plan(records: Sequence[Record], facts: ModelFacts) -> Plan:
-    planner = _Planner(_Graph(records, facts), facts)
+    planner = _Planner(Graph(records, facts.units), facts)
     planner.fold()
     planner.place_outputs()
     planner.share_inputs()
@@ -61,65 +60,8 @@ def make_plan(records: Sequence[Record], facts: ModelFacts) -> Plan:
     return planner.finish()
 
 
-class _Graph:
-    """The records of all ranks as one graph."""
-
-    def __init__(self, records: Sequence[Record], facts: ModelFacts) -> None:
-        self.nodes: list[Node] = []
-        self.returned_by: dict[int, list[str]] = defaultdict(list)  # innermost module first
-        self.results: dict[str, list[int]] = defaultdict(list)
-        for rank, record in enumerate(records):
-            base = rank << 32
-            for node in record.nodes:
-                inputs, outputs = (tuple(base + v for v in values) for values in (node.inputs, node.outputs))
-                floating = node.kind == "layer" and node.name not in facts.units
-                self.nodes.append(
-                    node._replace(kind="other" if floating else node.kind, inputs=inputs, outputs=outputs)
-                )
-            for name, value in record.returns:
-                self.results[name].append(base + value)
-                if name not in facts.excluded and not _is_reused(name, record, facts):
-                    self.returned_by[base + value].append(name)
-        self.producer = {value: node for node in self.nodes for value in node.outputs}
-        self.consumers: dict[int, list[Node]] = defaultdict(list)
-        self.calls: dict[tuple[str, str], list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            self.calls[node.kind, node.name].append(node)
-            for value in node.inputs:
-                self.consumers[value].append(node)
-        self.reaches_layer: set[int] = set()
-        for node in reversed(self.nodes):
-            if node.kind == "layer" or not self.reaches_layer.isdisjoint(node.outputs):
-                self.reaches_layer.update(node.inputs)
-
-    def sole_consumer(self, value: int) -> Node | None:
-        consumers = self.consumers[value]
-        return consumers[0] if len(consumers) == 1 else None
-
-    def upstream(self, value: int, through: Sequence[str]) -> Iterator[int]:
-        """Yield a value, and those that it came from by ops of these kinds."""
-        yield value
-        while (node := self.producer.get(value)) and node.kind in through and len(node.inputs) == 1:
-            value = node.inputs[0]
-            yield value
-
-    def origin(self, value: int, through: Sequence[str]) -> Node | None:
-        return self.producer.get([*self.upstream(value, through)][-1])
-
-    def feeds(self, value: int, kind: str) -> bool:
-        return any(
-            node.kind == kind
-            or (node.kind in ("view", "dropout") and any(self.feeds(v, kind) for v in node.outputs))
-            for node in self.consumers[value]
-        )
-
-    def is_model_op(self, node: Node) -> bool:
-        """False for the loss, where a mean or a sum is no reason to quantize."""
-        return node.in_model or not self.reaches_layer.isdisjoint(node.outputs)
-
-
 class _Planner:
-    def __init__(self, graph: _Graph, facts: ModelFacts) -> None:
+    def __init__(self, graph: Graph, facts: ModelFacts) -> None:
         self.graph, self.facts, self.plan = graph, facts, Plan()
         self.writer: dict[int, str] = {}  # values that integer kernels compute, to a unit behind each
         self.site_of: dict[int, str] = {}  # values that lie on an output site's grid
@@ -248,8 +190,10 @@ class _Planner:
             if earlier != value and self.graph.sole_consumer(earlier) is None:
                 return None
             dropped = getattr(self.graph.origin(earlier, _KEEPS_GRID), "kind", "") == "dropout"
-            if self.graph.returned_by[earlier] and not dropped:
-                return self.graph.returned_by[earlier][0], earlier
+            for module in () if dropped else self.graph.returned_by[earlier]:
+                reused = module in self.graph.reused and module in self.facts.stateless
+                if not reused and module not in self.facts.excluded:
+                    return module, earlier
         return None
 
     def _grid(self, value: int) -> str | None:
@@ -273,9 +217,3 @@ class _Planner:
 
     def _spec(self, site: str) -> QuantSpec:
         return self.plan.outputs[site.removesuffix(":output")].spec
-
-
-def _is_reused(name: str, record: Record, facts: ModelFacts) -> bool:
-    """Whether one module serves several places, as the ReLU of a torchvision block does."""
-    outer = next((record.calls[outer] for outer in [*lineage(name)][1:] if record.calls[outer]), 1)
-    return name in facts.stateless and record.calls[name] > outer

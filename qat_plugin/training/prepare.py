@@ -2,10 +2,9 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.engines import Limits, engine_limits
@@ -15,10 +14,7 @@ from qat_plugin.config.specs import Scheme
 from qat_plugin.training import snapshot, tree
 from qat_plugin.training.context import Context
 from qat_plugin.training.layers import kind_of
-from qat_plugin.training.placement import apply_plan
-from qat_plugin.training.ranges import Ranges
-from qat_plugin.training.record import recording
-from qat_plugin.training.swapping import Choice, evaluating, install
+from qat_plugin.training.swapping import Choice, install
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,41 +50,6 @@ def prepare_for(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits:
         warnings.warn("The scheme and rules leave every layer in float: nothing is quantized.", stacklevel=3)
     install(model, choices, Context(limits))
     snapshot.keep_in_state_dict(model)
-
-
-def calibrate(model: Model, batches: Iterable[Any]) -> Model:
-    """Record the data flow and set ranges, and return the model. It runs in eval mode, without gradients.
-
-    Args:
-        batches: Inputs to `forward`: each a tensor, a tuple of arguments or a dict of keywords.
-    """
-    context: Context = tree.context_of(model)
-    ranges, steps_before, quantized = Ranges(model), context.observed_steps, context.quantize
-    context.quantize, context.observe = False, True
-    try:
-        with evaluating(model), torch.inference_mode(False), torch.no_grad():
-            for batch in batches:
-                if context.planned:
-                    call(model, batch)
-                else:
-                    with recording(model) as recorder:
-                        call(model, batch)
-                    apply_plan(model, [recorder.record], recorder.samples)
-                    ranges = Ranges(model)
-                ranges.commit()
-    finally:
-        context.quantize, context.observe = quantized, False
-    if context.observed_steps == steps_before:
-        raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
-    ranges.end_calibration()
-    ranges.warn_of_odd_batches()
-    return model
-
-
-def call(model: nn.Module, batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
 def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limits) -> dict[str, Choice]:

@@ -1,0 +1,110 @@
+"""The parts of a fit that call the model a second time: distillation, equalization and re-estimation."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from qat_plugin.config.schedule import Phase
+from qat_plugin.lightning import distributed
+from qat_plugin.training import tree
+from qat_plugin.training.accuracy import reestimation
+from qat_plugin.training.accuracy.distillation import Target, distillation_loss
+from qat_plugin.training.accuracy.equalization import equalize
+from qat_plugin.training.calls import Call, CallCatcher, aside
+from qat_plugin.training.context import Context
+from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.record import Record
+
+
+@dataclass(frozen=True)
+class Options:
+    verify: bool
+    distill: Target | None
+    equalize: bool
+
+    def check(self, trainer: Trainer) -> None:
+        sharded = "ModelParallelStrategy" in distributed.strategy_names(trainer)
+        if sharded and (self.distill or self.equalize):
+            raise ValueError(
+                "distill and equalize need whole weights, which ModelParallelStrategy shards. Use DDP."
+            )
+        if self.distill and len(trainer.optimizers) > 1:
+            raise ValueError(
+                "distill adds to the loss, and with several optimizers there are several. Leave it out."
+            )
+        averages = {"WeightAveraging", "StochasticWeightAveraging"}
+        if self.equalize and any(
+            cls.__name__ in averages for it in trainer.callbacks for cls in type(it).__mro__
+        ):  # type: ignore[attr-defined]
+            raise ValueError(
+                "equalize rescales weights, which must not be averaged with earlier ones. Equalize before the "
+                "fit, with calibrate(prepare(model), batches, equalize=True)."
+            )
+
+
+class Aids:
+    def __init__(self, trainer: Trainer, options: Options, teacher: dict[str, Tensor]) -> None:
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self.context: Context = tree.context_of(self.module)
+        self._options = options
+        self._teacher = {name: tensor.to(self.module.device) for name, tensor in teacher.items()}
+        self._catcher = CallCatcher(self.module)
+        self._recent: list[list[Call]] = []
+        self._low_bits = any(
+            u.scheme.weight and u.scheme.weight.codes.bits <= 4 for *_, u in tree.units(self.module)
+        )
+        self._keeps = False
+        self.sample: list[Call] = []  # the calls of this fit's first batch with quantizers at work
+
+    def start_batch(self, batch: ExitStack, batch_idx: int, steps_to_freeze: float) -> None:
+        quantizing = self.context.phase >= Phase.FAKE_QUANT
+        if batch_idx == 0:  # so that a run resumed at this epoch has the same batches
+            self._recent = []
+        self._keeps = self._low_bits and quantizing and 0 < steps_to_freeze <= reestimation.BATCHES
+        wants_sample = self.context.phase > Phase.FLOAT and not self.sample
+        if self._keeps or wants_sample or (quantizing and self._options.distill):
+            batch.enter_context(self._catcher.catching())
+
+    def before_backward(self, loss: Tensor, loss_scale: Tensor | float) -> None:
+        # Activation checkpointing calls modules again in backward.
+        self._catcher.listening = False
+        if self._options.distill and self.context.phase >= Phase.FAKE_QUANT:
+            with self.trainer.precision_plugin.forward_context():
+                extra = distillation_loss(
+                    self.module, self._teacher, self._catcher.caught, self._options.distill
+                )
+            self._catcher.caught = [(call, None) for call, _ in self._catcher.caught]
+            if extra is not None:
+                # Lightning runs backward on this very tensor, already scaled and divided for accumulation.
+                loss.add_(extra * loss_scale / self.trainer.accumulate_grad_batches)
+
+    def end_batch(self) -> None:
+        caught, self._catcher.caught = self._catcher.caught, []
+        if self._keeps or not self.sample:
+            calls = [call.to("cpu") for call, _ in caught]
+            self.sample = self.sample or calls
+            self._recent = [*self._recent[1 - reestimation.BATCHES :], calls] if self._keeps else []
+
+    def equalize(self, records: Sequence[Record]) -> None:
+        if not self._options.equalize:
+            return
+
+        def run() -> None:
+            with self.trainer.precision_plugin.forward_context():
+                for call in self.sample:
+                    call.to(self.module.device).on(self.module)
+
+        self.context.notes = equalize(self.module, records, run, distributed.reducer(self.trainer, "MAX"))
+        Ranges(self.module).discard()
+        with aside(self.module, observe=True):
+            run()
+
+    def reestimate(self, norms: Sequence[nn.modules.batchnorm._BatchNorm]) -> None:
+        recent, self._recent = self._recent, []
+        if norms and len(recent) >= reestimation.FEWEST_BATCHES:
+            with self.trainer.precision_plugin.forward_context():
+                calls = [call for calls in recent for call in calls]
+                reestimation.reestimate(self.module, norms, calls, self.module.device)

@@ -1,0 +1,1 @@
+"""Techniques that win accuracy back at 4 bits and below."""

@@ -1,0 +1,49 @@
+"""Counting the weights whose code keeps flipping between two values."""
+
+from collections import defaultdict, deque
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.numerics.arithmetic import quantize
+from qat_plugin.training import tree
+from qat_plugin.training.swapping import evaluating
+
+WINDOW = 8  # steps
+_SAMPLED_WEIGHTS = 4096
+
+
+class FlipTracker:
+    """Follows some rows of each weight of 4 bits or fewer. Wider codes move with every update anyway."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._codes: dict[str, deque[Tensor]] = defaultdict(lambda: deque(maxlen=WINDOW))
+
+    @torch.no_grad()
+    def note(self) -> None:
+        for name, layer, unit in tree.units(self._model):
+            if (quantizer := unit.weight_quantizer) is None or quantizer.codes.bits > 4:
+                continue
+            with evaluating(layer):
+                weight = unit.weight_source(layer)
+            rows = slice(None, None, max(1, weight.numel() // _SAMPLED_WEIGHTS))
+            if quantizer.scale is None and quantizer.spec.granularity != "tensor":
+                qparams = quantizer.qparams(weight[rows])
+            else:
+                qparams = tuple(t if t is None or t.ndim == 0 else t[rows] for t in quantizer.qparams(weight))
+            self._codes[name].append(
+                quantize(weight[rows], *qparams, quantizer.codes, quantizer.tiling).float()
+            )
+
+    def shares(self) -> dict[str, float]:
+        """By layer, the share of weights whose code went both up and down in the last steps."""
+        steps = {
+            name: torch.stack(list(codes)).diff(dim=0)
+            for name, codes in self._codes.items()
+            if len(codes) > 2
+        }
+        return {
+            name: float(((step > 0).any(0) & (step < 0).any(0)).float().mean())
+            for name, step in steps.items()
+        }

@@ -1,0 +1,108 @@
+"""Spending a budget of weight bits where they matter most."""
+
+import copy
+import dataclasses
+import glob
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat_plugin.config.presets import resolve_scheme
+from qat_plugin.config.rules import Rule
+from qat_plugin.config.specs import Scheme
+from qat_plugin.training import tree
+from qat_plugin.training.calibrate import call
+from qat_plugin.training.calls import aside, main_output
+from qat_plugin.training.prepare import prepare
+
+_WIDTHS = (2, 3, 4, 5, 6, 8)
+
+
+def suggest_rules(
+    model: nn.Module, batches: Iterable[Any], *, average_bits: float, scheme: Scheme | str = "w4a8"
+) -> list[Rule]:
+    """Return a rule for each layer, so that the quantized weights have at most `average_bits` on average.
+
+    Each layer's weight is rounded alone to each width, and the change in the output is measured. That takes
+    six passes over `batches` for each layer, so give only a few. The model is left as it is.
+
+    Args:
+        model: A float model.
+        batches: Inputs to `forward`, as for `calibrate`.
+        scheme: What the rules start from. They change the width of its integer weights, and nothing else.
+    """
+    base, batches = resolve_scheme(scheme), list(batches)
+    if base.weight is None or base.weight.codes.is_float:
+        raise ValueError(
+            f"suggest_rules chooses widths of integer weights, and {scheme!r} has none; try 'w4a8'."
+        )
+    if not average_bits >= _WIDTHS[0]:
+        raise ValueError(
+            f"average_bits is {average_bits!r}, but the narrowest weights have {_WIDTHS[0]} bits."
+        )
+    if not batches:
+        raise ValueError("suggest_rules got no batches. Pass some of the training inputs, such as [x1, x2].")
+    kind = "int" if base.weight.codes.signed else "uint"
+    schemes = {
+        bits: Scheme(dataclasses.replace(base.weight, format=f"{kind}{bits}"), base.activation)
+        for bits in _WIDTHS
+    }
+    harm: dict[str, dict[int, float]] = {}
+    sizes: dict[str, int] = {}
+    for bits, candidate in schemes.items():
+        probe = prepare(copy.deepcopy(model), Scheme(candidate.weight, None))
+        for name, (size, change) in _measure(probe, batches).items():
+            sizes[name], harm.setdefault(name, {})[bits] = size, change
+    widths = allocate(harm, sizes, average_bits)
+    # Children first, since a rule on an attention layer covers its out_proj.
+    names = sorted(widths, key=lambda name: -len(name.split(".")) if name else 0)
+    return [Rule(glob.escape(name), schemes[widths[name]]) for name in names]
+
+
+def allocate(
+    harm: Mapping[str, Mapping[int, float]], sizes: Mapping[str, int], average_bits: float
+) -> dict[str, int]:
+    """Start from the narrowest width, and keep taking the upgrade that removes the most harm for its bits."""
+    widths = {name: min(options) for name, options in harm.items()}
+    spare = sum((average_bits - widths[name]) * size for name, size in sizes.items())
+    while upgrades := [
+        ((options[widths[name]] - less) / cost, name, bits, cost)
+        for name, options in harm.items()
+        for bits, less in options.items()
+        if 0 < (cost := (bits - widths[name]) * sizes[name]) <= spare
+    ]:
+        _, name, bits, cost = max(upgrades)
+        widths[name] = bits
+        spare -= cost
+    return widths
+
+
+def _measure(probe: nn.Module, batches: list[Any]) -> dict[str, tuple[int, float]]:
+    """By layer, its count of weights and the squared change in the output when it alone is quantized."""
+    layers = {name: list(it.units.values()) for name, _, it in tree.attachments(probe) if it.units}
+    quantizers = {unit: unit.weight_quantizer for units in layers.values() for unit in units}
+    results = {}
+    with aside(probe):
+        for unit in quantizers:
+            unit.weight_quantizer = None
+        expected = [_output(probe, batch) for batch in batches]
+        for name, units in layers.items():
+            for unit in units:
+                unit.weight_quantizer = quantizers[unit]
+            change = sum(
+                float((_output(probe, b) - y).square().sum()) for b, y in zip(batches, expected, strict=True)
+            )
+            results[name] = sum(math.prod(unit.shape) for unit in units), change
+            for unit in units:
+                unit.weight_quantizer = None
+    return results
+
+
+def _output(model: nn.Module, batch: Any) -> Tensor:
+    if (output := main_output(call(model, batch))) is None:
+        raise ValueError(
+            "suggest_rules compares outputs, but forward returned no float tensor beyond a scalar."
+        )
+    return output.float()

@@ -1,0 +1,63 @@
+"""Setting ranges without a Trainer."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from qat_plugin.training import tree
+from qat_plugin.training.accuracy import equalization
+from qat_plugin.training.calls import aside
+from qat_plugin.training.context import Context
+from qat_plugin.training.placement import apply_plan
+from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.record import recording
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def calibrate(model: Model, batches: Iterable[Any], *, equalize: bool = False) -> Model:
+    """Record the data flow and set ranges, and return the model. It runs in eval mode, without gradients.
+
+    Args:
+        batches: Inputs to `forward`: each a tensor, a tuple of arguments or a dict of keywords.
+        equalize: First even out ranges between neighbouring layers. This changes weights, not the function.
+    """
+    context: Context = tree.context_of(model)
+    if equalize and context.planned:
+        raise ValueError(
+            "equalize would spoil the ranges that this model has. Use it on a freshly prepared one."
+        )
+    ranges, steps_before = Ranges(model), context.observed_steps
+    with torch.inference_mode(False), aside(model, quantize=False, observe=True):
+        for batch in batches:
+            if context.planned:
+                call(model, batch)
+            else:
+                ranges = _plan(model, batch, equalize)
+            ranges.commit()
+    if context.observed_steps == steps_before:
+        raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
+    ranges.end_calibration()
+    ranges.warn_of_odd_batches()
+    return model
+
+
+def call(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+
+
+def _plan(model: nn.Module, batch: Any, equalize: bool) -> Ranges:
+    with recording(model) as recorder:
+        call(model, batch)
+    apply_plan(model, [recorder.record], recorder.samples)
+    ranges = Ranges(model)
+    if equalize:
+        ranges.context.notes = equalization.equalize(model, [recorder.record], partial(call, model, batch))
+        ranges.discard()
+        call(model, batch)
+    return ranges
