@@ -102,6 +102,7 @@ def _copy(model: nn.Module, parts: Parts) -> nn.Module:
     for module, state in states.items():
         vars(memo[id(module)]).update(copy.deepcopy(state, memo))
     for name, norm in parts.norms.items():
+        norm._modules.update(copy.deepcopy(modules[name]._modules, memo))
         vars(norm).update(
             {
                 key: copy.deepcopy(getattr(modules[name], key), memo)

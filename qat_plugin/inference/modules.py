@@ -22,6 +22,12 @@ class FoldedNorm(Frozen):
     shift: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self.normalize(x)
+        for child in self.children():  # the dropout and activation that timm's BatchNorm holds
+            x = child(x)
+        return x
+
+    def normalize(self, x: Tensor) -> Tensor:
         value = x.value if isinstance(x, IntegerTensor) else None
         if isinstance(value, LayerOutput) and not value.folded and value.unit.folds(self, len(x.dims)):  # type: ignore[attr-defined]
             return hand_on(x.like(value._replace(folded=True)))  # type: ignore[attr-defined]

@@ -10,8 +10,11 @@ BIAS_LIMIT = 2**30
 
 
 def is_foldable(module: nn.Module) -> bool:
-    stock = type(module).forward in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
-    return stock and module.running_mean is not None
+    """Whether this is a BatchNorm with running statistics, which at most calls its children afterwards."""
+    forward = type(module).forward
+    stock = forward in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward) and not module._modules
+    timms = getattr(forward, "__qualname__", "") == "BatchNormAct2d.forward" and "timm." in forward.__module__
+    return (stock or timms) and module.running_mean is not None
 
 
 def norm_affine(norm: nn.Module) -> tuple[Tensor, Tensor]:

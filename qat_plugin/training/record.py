@@ -85,7 +85,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
-        kind = "norm" if is_foldable(module) else "dropout" if _DROPS.search(type(module).__name__) else None
+        kind = _kind_of_module(module)
 
         def enter(module: nn.Module, args: Any) -> None:
             self._stack.append((name, self._count))
@@ -109,6 +109,10 @@ class Recorder(TorchFunctionMode):
             return
         tensors = _floats((args, kwargs))
         outputs = _floats(args[0] if op_kinds.name_of(func) == "setitem" else result)
+        where = self._stack[-1][0] if self._stack else ""
+        if op_kinds.name_of(func) == "batch_norm" and is_foldable(self._modules[where]):
+            self._add("norm", tensors[:1], outputs, name=where)
+            return
         self._note_weights(func, kind, tensors, outputs)
         inputs = [t for t in tensors if t in self._values]
         if not inputs:
@@ -193,6 +197,13 @@ def eagerly() -> Iterator[None]:
     """Run compiled modules as plain Python, since compiled code ignores new hooks."""
     with torch.compiler.set_stance("force_eager"):
         yield
+
+
+def _kind_of_module(module: nn.Module) -> str | None:
+    """The kind of a module that counts as one op, whatever it runs inside."""
+    if is_foldable(module) and not module._modules:
+        return "norm"
+    return "dropout" if _DROPS.search(type(module).__name__) else None
 
 
 def _floats(tree: Any) -> list[Tensor]:
