@@ -1,7 +1,7 @@
 """The state of a converted model: packed weights and frozen activation quantizers."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -88,14 +88,36 @@ class PackedWeight(Frozen):
     def real(self) -> Tensor:
         return dequantize(self.unpacked(), *self.qparams(), self.tiling).view(self.shape)
 
+    def centered(self) -> Tensor:
+        """The codes less their zero point, as int8. Each row must have a single one."""
+        codes, zero_point = self.unpacked().to(torch.int8), self.qparams()[1]
+        if zero_point is None:
+            return codes
+        return codes - zero_point.to(torch.int8).view(-1, *[1] * (codes.ndim - 1))
+
+    def chunks(self, size: int) -> Iterator[tuple[slice, Tensor]]:
+        """A matrix in float, as runs of rows with about `size` weights each."""
+        (height, width), qparams = self.shape, self.qparams()
+        step = max(1, size // width // 64) * 64  # so that every run starts on a byte
+        for start, data in zip(
+            range(0, height, step), self.codes.split(packed_size(self.format, step * width)), strict=True
+        ):
+            rows = slice(start, min(start + step, height))
+            yield rows, self._real_rows(data, rows.stop - start, rows, qparams)
+
     def rows(self, indices: Tensor) -> Tensor:
         """Some rows of a matrix in float, without unpacking the others if each row fills whole bytes."""
         height, width = self.shape
         if width * self.format.bits % 8:
             return self.real().index_select(0, indices)
         data = self.codes.view(height, -1).index_select(0, indices).flatten()
-        scale, zero_point = (t if t is None or t.ndim == 0 else t[indices] for t in self.qparams())
-        return dequantize(unpack(data, self.format, (len(indices), width)), scale, zero_point, self.tiling)  # type: ignore[arg-type]
+        return self._real_rows(data, len(indices), indices, self.qparams())
+
+    def _real_rows(self, data: Tensor, count: int, rows: Tensor | slice, qparams: Qparams) -> Tensor:
+        scale, zero_point = qparams
+        if scale.ndim:
+            scale, zero_point = scale[rows], None if zero_point is None else zero_point[rows]
+        return dequantize(unpack(data, self.format, (count, self.shape[1])), scale, zero_point, self.tiling)
 
     def extra_repr(self) -> str:
         return str(self.spec)

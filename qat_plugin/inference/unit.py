@@ -1,6 +1,5 @@
 """One weight of a converted layer, and the choice of what computes its product."""
 
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,23 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat_plugin.config.engines import exchanges_codes, multiplies_integers
+from qat_plugin.config.engines import exchanges_codes
 from qat_plugin.config.specs import Scheme
 from qat_plugin.inference import engines
 from qat_plugin.inference.engines.interface import Grid, Kernel, Product
+from qat_plugin.inference.float_input import UnpackingLinear, select_linear
 from qat_plugin.inference.modules import FoldedNorm
 from qat_plugin.inference.scope import hand_on
-from qat_plugin.inference.stored import Frozen, FrozenQuantizer, PackedWeight, uint8_offset
+from qat_plugin.inference.stored import Frozen, FrozenQuantizer, PackedWeight
 from qat_plugin.inference.tensor import IntegerTensor, describe, value_of
 from qat_plugin.inference.values import LayerOutput
 from qat_plugin.numerics import ops
-from qat_plugin.numerics.arithmetic import quantize
 from qat_plugin.numerics.scales import MIN_SCALE
 from qat_plugin.training.folding import BIAS_LIMIT, fold_bias, rounded_bias
 from qat_plugin.training.slots import Slot
-
-# Below this many weights, unpacking costs little and is exact, which the bfloat16 kernel is not.
-_FEW_WEIGHTS = 2**16
 
 
 class IntegerUnit(Frozen):
@@ -52,11 +48,10 @@ class IntegerUnit(Frozen):
         vars(self)["norm"] = norm  # it keeps its own place among the model's modules
 
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
-        op, packed, input = self.slot.op, self._modules.get("packed"), self._modules.get("input")
-        assert op is not None
         if not (self.exchanges_codes and (isinstance(x, IntegerTensor) or x.is_cpu)):
             return self._in_float(layer, x.to_float() if isinstance(x, IntegerTensor) else x)
-        assert isinstance(packed, PackedWeight) and isinstance(input, FrozenQuantizer)
+        op, packed, input = self.slot.op, self._modules.get("packed"), self._modules.get("input")
+        assert op is not None and isinstance(packed, PackedWeight) and isinstance(input, FrozenQuantizer)
         shape, dtype, channels_last = describe(x)
         self._check(shape, packed.shape)
         value = LayerOutput(self, layer, value_of(x).codes(input.grid), folded=False)
@@ -94,7 +89,8 @@ class IntegerUnit(Frozen):
         assert self.packed is not None and self.slot.input_axis is not None
         if "folds" not in self.cache and norm is self.norm:
             # A negative gain negates its channel's codes, and int8 has no 128.
-            self.cache["folds"] = self.holds_gain or not bool((self._centered()[norm.gain < 0] == -128).any())
+            negated = self.packed.centered()[norm.gain < 0]
+            self.cache["folds"] = self.holds_gain or not bool((negated == -128).any())
         return norm is self.norm and ndim + self.slot.input_axis == 1 and self.cache["folds"]
 
     def multiply(self, layer: Any, codes: Tensor, folded: bool, output: Grid | None) -> Tensor:
@@ -113,7 +109,7 @@ class IntegerUnit(Frozen):
     def product(self, layer: Any, folded: bool) -> Product:
         """The int8 weight and int32 bias, with BatchNorm folded in if asked."""
         assert self.packed is not None and self.input is not None and self.slot.op is not None
-        codes, grid = self._centered(), self.input.grid
+        codes, grid = self.packed.centered(), self.input.grid
         scale, bias = self.packed.qparams()[0].expand(len(codes)), self.slot.read_bias(layer)
         if self.norm is not None and folded != self.holds_gain:
             scale = scale * self.norm.gain if folded else (scale / self.norm.gain).nan_to_num(0, 0, 0)
@@ -137,27 +133,19 @@ class IntegerUnit(Frozen):
                 folded = self.norm is not None and self.folds(self.norm, len(shape))
                 used = [self._pack(layer, folded, Grid(1.0, 0) if self.feeds_codes else None, shape)]
             return ", ".join(dict.fromkeys(k.name for k in used)), all(k.integer for k in used)
-        kernel = self._row_kernel()
-        if isinstance(kernel, engines.DynamicKernel):
-            return f"{kernel.name}, dynamic", True
-        unpacked = "float" if self.packed is None else "float from packed weights"
-        return (
-            unpacked if kernel is None else f"{kernel.name} to {kernel.max_rows} rows, then {unpacked}"
-        ), False
+        if (linear := self._linear()) is not None:
+            return linear.name, linear.integer
+        return "float" if self.packed is None else UnpackingLinear.name, False
 
     def _in_float(self, layer: Any, x: Tensor) -> Tensor:
         """The product for every input that does not arrive as static uint8 codes."""
         assert self.slot.op is not None
-        bias, kernel = self.slot.read_bias(layer), self._row_kernel() if x.is_cpu and x.numel() else None
-        if isinstance(kernel, engines.DynamicKernel):
-            result = kernel(*self._dynamic_codes(x.reshape(-1, x.shape[-1])))
-        elif kernel is not None and x.numel() <= kernel.max_rows * x.shape[-1]:
-            result = kernel(self.quantize_input(x).reshape(-1, x.shape[-1]).float())
-        else:
-            if self.exchanges_codes:
-                bias = self._off_cpu_bias(bias, x)
-            return self.slot.op(self.quantize_input(x), self.weight(layer), bias)
-        return (result if bias is None else result.add_(bias)).to(x.dtype).view(*x.shape[:-1], -1)
+        bias = self.slot.read_bias(layer)
+        if self.exchanges_codes:
+            bias = self._off_cpu_bias(bias, x)
+        elif (linear := self._linear()) is not None:
+            return linear(x, bias)
+        return self.slot.op(self.quantize_input(x), self.weight(layer), bias)
 
     def _off_cpu_bias(self, bias: Tensor | None, x: Tensor) -> Tensor | None:
         assert self.packed is not None and self.input is not None
@@ -168,60 +156,15 @@ class IntegerUnit(Frozen):
         step = self.input.qparams(x)[0] * self.packed.qparams()[0]
         return rounded_bias(bias, step, affine, self.holds_gain, self.dtype)
 
-    def _dynamic_codes(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        input = self.input
-        assert input is not None
-        scale, zero_point = input.qparams(rows)
-        offset = uint8_offset(input.spec)
-        codes = quantize(rows, scale, zero_point, input.format, input.tiling)
-        shift = torch.full_like(scale, offset) if zero_point is None else zero_point + offset
-        # Wrapping around is what is wanted: int8's -128 is the byte 128, and must become 0.
-        return codes.view(torch.uint8).add_(offset), scale.expand(len(rows), 1), shift.expand(len(rows), 1)
-
-    def _row_kernel(self) -> engines.DynamicKernel | engines.WeightKernel | None:
-        if "rows" not in self.cache:
-            self.cache["rows"] = self._select_row_kernel()
-        return self.cache["rows"]
-
-    def _select_row_kernel(self) -> engines.DynamicKernel | engines.WeightKernel | None:
-        packed = self.packed
-        if (
-            packed is None
-            or not isinstance(self.slot.op, ops.Linear)
-            or self.holds_gain
-            or not packed.codes.is_cpu
-        ):
-            return None
-        (scale, zero_point), (rows, width) = packed.qparams(), packed.shape
-        if multiplies_integers(self.scheme):
-            return engines.select_dynamic_kernel(
-                self.engine, self._centered(), scale.expand(rows).contiguous()
-            )
-        fmt = packed.format
-        if fmt.is_float or fmt.max > 127 or math.prod(packed.shape) < _FEW_WEIGHTS:
-            return None
-        by_block = [
-            None if t is None else t.reshape(rows if t.ndim else 1, -1).expand(rows, -1)
-            for t in (scale, zero_point)
-        ]
-        codes = packed.unpacked().to(torch.int8)
-        return engines.select_weight_kernel(
-            self.engine, codes, *by_block, packed.spec.block_size or width, fmt.bits
-        )  # type: ignore[arg-type,call-arg]
+    def _linear(self) -> UnpackingLinear | None:
+        if "linear" not in self.cache:
+            packed = self.packed if isinstance(self.slot.op, ops.Linear) and not self.holds_gain else None
+            self.cache["linear"] = None if packed is None else select_linear(self.engine, packed, self.input)
+        return self.cache["linear"]
 
     def _pack(self, layer: Any, folded: bool, output: Grid | None, shape: tuple[int, ...]) -> Kernel:
         return engines.select_kernel(
             self.engine, self.product(layer, folded), output and Grid(*output[:2]), shape
-        )
-
-    def _centered(self) -> Tensor:
-        """The codes less their zero point, as int8."""
-        assert self.packed is not None
-        codes, zero_point = self.packed.unpacked().to(torch.int8), self.packed.qparams()[1]
-        return (
-            codes
-            if zero_point is None
-            else codes - zero_point.to(torch.int8).view(-1, *[1] * (codes.ndim - 1))
         )
 
     def _gain(self, ndim: int) -> Tensor:
