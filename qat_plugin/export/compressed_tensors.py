@@ -1,0 +1,222 @@
+"""A Hugging Face checkpoint in the format of compressed-tensors."""
+
+import copy
+import json
+import os
+from typing import Any
+
+import safetensors.torch
+import torch
+from fsspec.core import url_to_fs
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.export import saved
+from qat_plugin.export.files import write_atomically
+from qat_plugin.extras import require
+from qat_plugin.inference.convert import convert
+from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
+from qat_plugin.inference.unit import IntegerUnit
+from qat_plugin.numerics.formats import Format, get_format
+from qat_plugin.numerics.packing import pack
+from qat_plugin.training import tree
+
+_STRATEGIES = {"tensor": "tensor", "channel": "channel", "token": "token", "block": "group"}
+
+
+def export_compressed_tensors(model: nn.Module, directory: str | os.PathLike[str]) -> None:
+    """Write a checkpoint that transformers loads with `from_pretrained(directory)`.
+
+    LoRA adapters are merged in. What the format cannot hold is refused before anything is written.
+
+    Args:
+        model: A prepared or converted Hugging Face model, or any module that holds exactly one.
+    """
+    files, root = url_to_fs(os.fspath(directory))
+    if files.exists(f"{root}/{saved.DESCRIPTION}"):
+        raise FileExistsError(
+            f"{os.fspath(directory)} holds a model from save_quantized, whose {saved.TENSORS} would be "
+            "overwritten. Name another folder."
+        )
+    net = _only_transformer(model)
+    net = net if tree.is_converted(net) else convert(net, engine="reference")
+    config = _config(net)
+    tensors, groups = _contents(net, _skeleton(net, config))
+    formats = {group["format"] for group in groups}
+    config.quantization_config = {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": [],
+    }
+    contents = {
+        "model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
+        "config.json": config.to_json_string().encode(),
+    }
+    if net.can_generate():
+        contents["generation_config.json"] = net.generation_config.to_json_string().encode()
+    for name, data in contents.items():
+        write_atomically(os.path.join(directory, name), data)
+
+
+def _only_transformer(model: nn.Module) -> Any:
+    base = require("transformers", extra="hf").PreTrainedModel
+    found = {name: module for name, module in model.named_modules() if isinstance(module, base)}
+    inner = {part for module in found.values() for child in module.children() for part in child.modules()}
+    outermost = [name for name, module in found.items() if module not in inner]
+    if len(outermost) != 1:
+        raise ValueError(
+            f"This {type(model).__name__} holds {len(outermost)} Hugging Face models {outermost}. "
+            "Pass a transformers.PreTrainedModel, or a module that holds exactly one."
+        )
+    return found[outermost[0]]
+
+
+def _config(net: Any) -> Any:
+    config = copy.deepcopy(net.config)
+    config.architectures = [type(net).__name__]
+    config.dtype = next((unit.dtype for _, _, unit in tree.units(net)), net.dtype)
+    ties = _skeleton(net, config).all_tied_weights_keys.items()
+    layers = (key.rpartition(".")[0] for pair in ties for key in pair)
+    if tied := [name for name in layers if _units(_deployed(net, name))]:
+        # transformers ties float weights only, so each layer gets its own copy of the codes.
+        config.tie_word_embeddings = False
+        if _skeleton(net, config).all_tied_weights_keys:
+            raise _refusal(tied[0], f"{type(net).__name__} always ties its weight", "only float tied weights")
+    return config
+
+
+def _skeleton(net: Any, config: Any) -> Any:
+    """What `from_pretrained` will build from this config, without memory for its weights."""
+    with torch.device("meta"):
+        return type(net)(type(config).from_dict(json.loads(config.to_json_string())))
+
+
+def _units(module: nn.Module) -> dict[str, IntegerUnit]:
+    return getattr(tree.attachment(module), "units", {})
+
+
+def _contents(net: nn.Module, loaded: Any) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
+    """The tensors of `net` under the names that they have in `loaded`, and its layers grouped by scheme."""
+    for name, _, attached in tree.attachments(net):
+        if attached.output is not None:
+            raise _refusal(name, "its output is quantized", "a weight-only or dynamic scheme")
+    tensors: dict[str, Tensor] = {}
+    groups: dict[str, dict[str, Any]] = {}
+    for name, plain in loaded.named_modules(remove_duplicate=False):
+        module = _deployed(net, name)
+        if _units(module):
+            scheme, own = _layer(name, plain, module)
+            groups.setdefault(json.dumps(scheme), {**scheme, "targets": []})["targets"].append(name)
+        elif hasattr(module, "base_layer"):
+            raise _refusal(name, "its adapter is not merged", "plain LoRA on a layer that is quantized")
+        else:
+            keys = [key for key in plain.state_dict() if "." not in key]
+            own = {key: getattr(module, key) for key in keys}
+        for key, tensor in own.items():
+            tensors[f"{name}.{key}".lstrip(".")] = tensor.detach().to("cpu", copy=True).contiguous()
+    for key in loaded.all_tied_weights_keys:
+        del tensors[key]
+    return tensors, list(groups.values())
+
+
+def _deployed(net: nn.Module, name: str) -> Any:
+    """The module called `name`, or the trained copy that PEFT runs in its place."""
+    module: Any = net
+    for part in filter(None, name.split(".")):
+        module = getattr(module, part)
+        if isinstance(copies := module._modules.get("modules_to_save"), nn.ModuleDict):
+            active = [] if module.disable_adapters else module.active_adapters
+            module = copies[active[0]] if active else module.original_module
+    return module
+
+
+def _layer(name: str, plain: nn.Module, layer: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    unit = next(iter(_units(layer).values()))
+    if not isinstance(plain, nn.Linear | nn.Embedding):
+        raise _refusal(name, f"it is a {type(plain).__name__}", "Linear and Embedding layers")
+    if unit.packed is None or unit.norm is not None:
+        raise _refusal(name, "its weight is float or folded with BatchNorm", "plain integer weights")
+    # transformers cannot load an Embedding that lacks a `weight`, so its codes take a byte each.
+    in_words = isinstance(plain, nn.Linear)
+    scheme: dict[str, Any] = {
+        "format": "pack-quantized" if in_words else "naive-quantized",
+        "weights": _arguments(name, unit.packed.spec),
+    }
+    tensors = {key: getattr(layer, key) for key in plain.state_dict() if key != "weight"}
+    tensors |= _weight(name, unit.packed, in_words)
+    if unit.input is not None:
+        scheme["input_activations"] = _arguments(name, unit.input.spec) | {"dynamic": unit.input.dynamic}
+        tensors |= _input(name, unit.input)
+    if unit.exchanges_codes and "bias" in tensors:  # it was trained as a multiple of both scales
+        product = unit.product(layer, folded=False)
+        tensors["bias"] = (product.bias * product.weight_scale * product.input.scale).to(unit.dtype)
+    return scheme, tensors
+
+
+def _arguments(name: str, spec: QuantSpec) -> dict[str, Any]:
+    if spec.codes.is_float or spec.codes.bits > 8:
+        raise _refusal(name, f"it uses {spec.format}", "integers of 2 to 8 bits")
+    return {
+        "type": "int",
+        "num_bits": spec.codes.bits,
+        "symmetric": not spec.has_zero_point,
+        "strategy": _STRATEGIES[spec.granularity],
+        "group_size": spec.block_size,
+    }
+
+
+def _weight(name: str, packed: PackedWeight, in_words: bool) -> dict[str, Tensor]:
+    (height, width), (scale, zero_point) = packed.shape, packed.qparams()
+    if width % (packed.spec.block_size or width):
+        reason = f"its {width} inputs are no multiple of block_size={packed.spec.block_size}"
+        raise _refusal(name, reason, "whole blocks")
+    if zero_point is not None and not scale.ndim:
+        raise _refusal(name, "its weight has a single zero point", "one for each channel or block")
+    codes, fmt = packed.unpacked(), packed.format
+    tensors = {"weight_scale": scale.view(height, -1) if scale.ndim else scale.view(1)}
+    if in_words:
+        tensors |= {"weight_packed": _words(codes, fmt), "weight_shape": torch.tensor(packed.shape)}
+    else:
+        tensors["weight"] = _signed(codes, fmt)
+    if zero_point is not None:
+        zero_point = zero_point.view(height, -1)
+        tensors["weight_zero_point"] = _words(zero_point.T, fmt).T if in_words else _signed(zero_point, fmt)
+    return tensors
+
+
+def _input(name: str, input: FrozenQuantizer) -> dict[str, Tensor]:
+    spec = input.spec
+    # The loader computes dynamic scales by its own formulas, and only the asymmetric one is also ours.
+    other_formula = input.dynamic and (spec.symmetric or spec.scale_format != "float32")
+    if other_formula or spec.narrow_range or spec.granularity == "channel":
+        reason = f"its input is {'symmetric ' * spec.symmetric}{spec}{', narrow' * spec.narrow_range}"
+        raise _refusal(name, reason, "inputs that are asymmetric and dynamic, or static per tensor")
+    if input.dynamic:
+        return {}
+    tensors = {"input_scale": input.get_buffer("scale").view(1)}
+    if spec.has_zero_point:
+        tensors["input_zero_point"] = _signed(input.get_buffer("zero_point"), spec.codes).view(1)
+    return tensors
+
+
+def _signed(codes: Tensor, fmt: Format) -> Tensor:
+    """The format has signed codes only. Shifting codes and zero points alike keeps their meaning."""
+    return (codes if fmt.signed else codes.short() - 2 ** (fmt.bits - 1)).to(torch.int8)
+
+
+def _words(codes: Tensor, fmt: Format) -> Tensor:
+    """Each row as int32s: codes counted from the lowest, the first one in the lowest bits."""
+    height, width = codes.shape
+    fields = F.pad((codes.cpu().short() - int(fmt.min)).to(torch.uint8), (0, -width % 32))
+    words = pack(fields, get_format(f"uint{fmt.bits}")).view(torch.int32).view(height, -1)
+    return words[:, : (width * fmt.bits + 31) // 32]
+
+
+def _refusal(name: str, reason: str, supported: str) -> ValueError:
+    return ValueError(
+        f"Cannot write {name!r} as compressed-tensors: {reason}, and the format takes {supported}. "
+        f"Give it another scheme with a Rule, or use save_quantized or export_onnx."
+    )
