@@ -15,7 +15,7 @@ from rich.console import Console
 from qat_plugin.config.engines import ENGINES
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.experiments.config import CONFIGS, read_yaml, register, register_recipe
-from qat_plugin.experiments.results import table, write_results
+from qat_plugin.experiments.results import FILE, read_results, table, write_results
 from qat_plugin.experiments.run import CONFIG, run
 
 _SAVED = "recipe=saved_run"
@@ -52,9 +52,9 @@ def job(config: DictConfig) -> None:
         run(config, folder, overrides=overrides, baselines=Path(launch.sweep.dir).absolute() / "baselines")
     except Exception as error:  # raised to Hydra, it would end the sweep before its summary
         logging.getLogger(__name__).exception("This job failed; the others go on.")
-        write_results(
-            folder, {"status": "failed", "overrides": overrides, "error": f"{type(error).__name__}: {error}"}
-        )
+        so_far = read_results(folder) if (folder / FILE).exists() else {}
+        failure = {"status": "failed", "overrides": overrides, "error": f"{type(error).__name__}: {error}"}
+        write_results(folder, so_far | failure)
 
 
 def _with_saved_run(arguments: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The keys of `qat-train`, where its YAML files are, and what they mean to `QATCallback`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ class Config:
     model: Any = MISSING
     data: Any = MISSING
     float_checkpoint: str | None = None
-    pretrain: PretrainConfig | None = None
+    pretrain: Any = None  # a PretrainConfig; typed so, OmegaConf could not override its None
     trainer: Any = MISSING
     logger: Any = None
     onnx: bool = False
@@ -82,7 +83,7 @@ def read_yaml(path: Path) -> DictConfig:
 
 def resolve(config: DictConfig) -> DictConfig:
     """Return a plain copy with every interpolation filled in, or name the keys that need a value."""
-    if missing := sorted(OmegaConf.missing_keys(config)):
+    if missing := list(_unset(OmegaConf.to_container(config))):
         raise ValueError(f"This recipe needs a value for: {' '.join(f'{key}=...' for key in missing)}")
     return OmegaConf.create(OmegaConf.to_container(config, resolve=True))  # type: ignore[return-value]
 
@@ -91,7 +92,8 @@ def pretraining(config: DictConfig) -> DictConfig | None:
     """The config of the float stage, if there is one."""
     if config.float_checkpoint is not None or config.pretrain is None:
         return None
-    return OmegaConf.merge(config, config.pretrain)  # type: ignore[return-value]
+    changes = OmegaConf.to_container(OmegaConf.merge(PretrainConfig, config.pretrain))
+    return OmegaConf.merge(config, changes)  # type: ignore[return-value]
 
 
 def quantization(config: DictConfig) -> dict[str, Any]:
@@ -107,6 +109,15 @@ def schedule(config: DictConfig) -> Schedule:
     # Left out, a default mark gives way to the user's own instead of clashing with them.
     marks: dict[str, Any] = dict(config.schedule)
     return Schedule(**{key: mark for key, mark in marks.items() if mark != getattr(Schedule, key)})
+
+
+def _unset(node: Any, key: str = "") -> Iterator[str]:
+    # OmegaConf.missing_keys raises on a value that interpolates a missing one.
+    if isinstance(node, dict | list):
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _unset(child, f"{key}.{name}")
+    elif node == MISSING:
+        yield key[1:]
 
 
 def _scheme(node: Any) -> Any:

@@ -27,7 +27,7 @@ def fetch_missing(url: str, files: Mapping[str, Content], folder: Path) -> None:
         source = f"{url.rstrip('/')}/{name}"
         try:
             with urllib.request.urlopen(source, timeout=30) as response:
-                packed = response.read(2 * files[name].size)
+                packed = response.read(files[name].size + 2**16)
             unpack(packed, files[name], source)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise OSError(

@@ -32,7 +32,7 @@ def held_out_stage(model: LightningModule, data: LightningDataModule) -> str:
 
 
 def forward_inputs(model: LightningModule, batch: Any) -> Inputs | None:
-    """The part of a batch that `forward` takes: the keys that it names, or the leading items that it needs."""
+    """The part of a batch that `forward` takes: the keys it names, or the leading items it needs."""
     if not is_overridden("forward", model):
         return None
     signature = inspect.signature(model.forward)

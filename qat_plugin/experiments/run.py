@@ -11,8 +11,7 @@ from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
-import qat_plugin
-from qat_plugin import QATCallback, calibrate, convert, prepare
+from qat_plugin import QATCallback, calibrate, convert, export_onnx, prepare
 from qat_plugin.experiments import measure, provenance, stages
 from qat_plugin.experiments.config import pretraining, quantization, resolve, schedule
 from qat_plugin.experiments.results import Measurement, Results, read_results, write_results
@@ -44,7 +43,10 @@ def run(
         return None
 
     bench = _check_and_load(config, folder, in_sweep=baselines is not None)
-    results = _begin(config, folder, overrides, bench.fingerprint)
+    results = _describe(config, overrides, bench.fingerprint)
+    if not config.resume:  # a resumed run keeps its record until the new one is whole
+        stages.forget_earlier_run(folder)
+        _record(config, folder, results)
     weights = stages.float_weights(config, folder, baselines)
     write_weights(weights, folder / stages.FLOAT_WEIGHTS)
     trained = stages.fine_tune(config, folder, weights, qat)
@@ -58,14 +60,18 @@ def run(
     models["fake_quant"] = _measure(config, bench, trained, float_size)
     models["integer"] = _measure(config, bench, qat.quantized_model)
     results |= {"status": "complete", "models": models}
-    write_results(folder, results)
+    _record(config, folder, results)
     if config.onnx:
-        qat_plugin.export_onnx(trained, folder / "model.onnx", measure.forward_inputs(trained, bench.batch))
+        export_onnx(trained, folder / "model.onnx", measure.forward_inputs(trained, bench.batch))
     return results
 
 
 def _check_and_load(config: DictConfig, folder: Path, in_sweep: bool) -> _Bench:
     """Build everything once, so that a mistake shows before any training."""
+    if config.resume and Path(config.resume).resolve() != folder.resolve():
+        raise ValueError(
+            f"A run resumes in its own folder, not in {folder}. Use: qat-train resume={config.resume}"
+        )
     for stage in filter(None, (pretraining(config), config)):
         launcher = stages.build_trainer(stage, folder, "check").strategy.launcher
         if in_sweep and type(launcher).__name__ == "_SubprocessScriptLauncher":
@@ -104,26 +110,26 @@ def _loaders(data: LightningDataModule, stage: str) -> list[Any]:
     return CombinedLoader(getattr(data, f"{stage}_dataloader")()).flattened
 
 
-def _begin(config: DictConfig, folder: Path, overrides: Sequence[str], fingerprint: str) -> Results:
-    """Write down what is about to run, so that it can be repeated or resumed however it ends."""
+def _describe(config: DictConfig, overrides: Sequence[str], fingerprint: str) -> Results:
     earlier = config.resume or config.repeat
     if earlier and read_results(Path(earlier)).get("data_fingerprint", fingerprint) != fingerprint:
         warnings.warn(f"The data differ from those of the run in {earlier}.", stacklevel=2)
-    if not config.resume:
-        stages.forget_earlier_run(folder)
-    saved = OmegaConf.masked_copy(config, [str(key) for key in config if key not in ("repeat", "resume")])
-    results = {
+    scheme = config.scheme
+    return {
         "status": "started",
         "overrides": list(overrides),
         "seed": config.seed,
-        "scheme": OmegaConf.to_container(saved)["scheme"],  # type: ignore[call-overload,index]
+        "scheme": OmegaConf.to_container(scheme) if isinstance(scheme, DictConfig) else scheme.lower(),
         "engine": config.engine.lower(),
         "data_fingerprint": fingerprint,
         "environment": provenance.environment(),
     }
+
+
+def _record(config: DictConfig, folder: Path, results: Results) -> None:
     write_results(folder, results)
-    OmegaConf.save(saved, folder / CONFIG)
-    return results
+    keys = [str(key) for key in config if key not in ("repeat", "resume")]
+    OmegaConf.save(OmegaConf.masked_copy(config, keys), folder / CONFIG)
 
 
 def _calibrated(config: DictConfig, weights: Weights, inputs: list[Any]) -> LightningModule:

@@ -1,0 +1,108 @@
+import gzip
+import hashlib
+import struct
+
+import pytest
+import torch
+
+from qat_plugin.experiments.download import Content
+from qat_plugin.experiments.images import FashionMNIST, count_classes
+from qat_plugin.experiments.text import read_prose, read_sentences
+
+SENTENCES = [('a café , and a "joy"', 1), ("it 's slow", 0)]
+CLEAN = 'sentence\tlabel\na café , and a "joy"\t1\nit \'s slow \t0\n'
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """A folder of idx files with two images a split: one black of class 3, one white of class 7."""
+    images = struct.pack(">4i", 2051, 2, 28, 28) + bytes(784) + b"\xff" * 784
+    labels = struct.pack(">2i2B", 2049, 2, 3, 7)
+    contents = {name: images if "images" in name else labels for name in FashionMNIST.FILES}
+    (tmp_path / "mirror").mkdir()
+    for name, content in contents.items():
+        (tmp_path / "mirror" / name).write_bytes(gzip.compress(content))
+    sums = {name: Content(len(it), hashlib.sha256(it).hexdigest()) for name, it in contents.items()}
+    monkeypatch.setattr(FashionMNIST, "FILES", sums)
+    return tmp_path / "mirror"
+
+
+def test_fashion_mnist_downloads_only_what_is_missing(mirror, tmp_path):
+    data = FashionMNIST(tmp_path / "cache", url=mirror.as_uri())
+    data.prepare_data()
+    mirror.rename(tmp_path / "gone")
+    data.prepare_data()
+    images, labels = next(iter(data.test_dataloader()))
+    assert labels.tolist() == [3, 7]
+    expected = torch.tensor([-0.2860 / 0.3530, 0.7140 / 0.3530]).view(2, 1, 1, 1).expand(2, 1, 28, 28)
+    torch.testing.assert_close(images, expected)
+
+
+@pytest.mark.parametrize(
+    ("served", "cause"),
+    [(None, "No such file"), (gzip.compress(b"other"), "wrong checksum"), (b"<html>", "no whole gzip")],
+    ids=["absent", "other data", "error page"],
+)
+def test_a_failed_download_says_which_files_to_put_where(mirror, tmp_path, served, cause):
+    name = "t10k-images-idx3-ubyte.gz"
+    (mirror / name).unlink() if served is None else (mirror / name).write_bytes(served)
+    with pytest.raises(OSError, match=f"{cause}.*Put {name}, t10k-labels-idx1-ubyte.gz into .*cache"):
+        FashionMNIST(tmp_path / "cache", url=mirror.as_uri()).prepare_data()
+    assert {path.name[:5] for path in (tmp_path / "cache").iterdir()} == {"train"}
+
+
+def test_a_truncated_file_in_the_users_folder_is_named(mirror):
+    path = mirror / "train-images-idx3-ubyte.gz"
+    path.write_bytes(path.read_bytes()[:20])
+    with pytest.raises(ValueError, match=f"{path.name} is no whole gzip"):
+        FashionMNIST(mirror).train_dataloader()
+
+
+def test_a_class_in_one_split_only_is_refused(tmp_path):
+    for folder in ("train/ant", "train/bee", "val/bee"):
+        (tmp_path / folder).mkdir(parents=True)
+    with pytest.raises(ValueError, match="Only one of them holds ant"):
+        count_classes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "\n" + CLEAN.replace("\n", "\n\t\n\n"),
+        CLEAN.replace("sentence\tlabel", "Sentence \t LABEL"),
+        'id\tlabel\tsentence\n0\t1\t"a café , and a ""joy"""\n1\t0\tit \'s slow',
+    ],
+)
+def test_sentences_read_the_same_however_they_were_saved(tmp_path, text):
+    (tmp_path / "dev.tsv").write_bytes(text.encode())
+    assert read_sentences(tmp_path / "dev.tsv") == SENTENCES
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (CLEAN.replace("\t", ";").encode(), "tab-separated header"),
+        (b"", "tab-separated header"),
+        (b"sentence\tlabel\n", "no sentences"),
+        (b"sentence\tlabel\n\nfine\tpositive\n", "line 3.*positive.*0 or 1"),
+        (b"sentence\tlabel\ngave it\t1\t0\n", "line 2"),
+        (b'sentence\tlabel\n"open\t1\nnext\t0\n', "must be quoted"),
+    ],
+)
+def test_unreadable_sentences_name_the_cause(tmp_path, content, message):
+    (tmp_path / "dev.tsv").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_sentences(tmp_path / "dev.tsv")
+
+
+def test_prose_reads_the_same_however_it_was_saved(tmp_path):
+    (tmp_path / "text.txt").write_bytes("\ufeff = Café = \r\n \r\n\r\nOne line . \r\n".encode())
+    assert read_prose(tmp_path / "text.txt") == "= Café =\nOne line ."
+
+
+def test_a_missing_text_says_where_to_put_it(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"Put test\.txt into .*data\.root"):
+        read_prose(tmp_path / "test.txt")

@@ -1,0 +1,156 @@
+"""Every recipe, composed and run for a step on small offline stand-ins."""
+
+import json
+import math
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils.data import TensorDataset
+
+from qat_plugin import load_quantized
+from qat_plugin.experiments.config import RECIPES
+from qat_plugin.experiments.images import Digits, FashionMNIST
+from qat_plugin.experiments.models import ResNet8
+from qat_plugin.experiments.tasks import Classifier
+
+ROWS = ["float", "calibration_only", "fake_quant", "integer"]
+SHORT = ("trainer.max_steps=2", "trainer.limit_test_batches=1")
+WORDS = ["[PAD]", "[UNK]", "good", "bad", "film", "a", "very", "plot"]
+
+
+def weight_formats(folder):
+    saved = json.loads((folder / "quantized" / "model.json").read_text())
+    return {
+        name: saved["specs"][unit["weight"]]["format"]
+        for name, units in saved["layers"].items()
+        for unit in units.values()
+    }
+
+
+def save_with_tokenizer(model, folder):
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]").save_pretrained(folder)
+    model.save_pretrained(folder)
+
+
+def test_every_recipe_has_a_test_here():
+    assert {path.stem for path in RECIPES.glob("*.yaml")} == {
+        *("digits", "digits_fp8", "digits_ddp", "fashion_w8", "fashion_w4", "fashion_w2"),
+        *("timm", "distilbert_sst2", "smollm2_w4"),
+    }
+
+
+@pytest.mark.filterwarnings("error:::qat_plugin")
+def test_the_default_recipe_reports_the_accuracy_of_the_files_it_saves(qat_train, results, capsys):
+    folder = qat_train(
+        "model.net.width=8",
+        "model.lr=0.01",
+        "pretrain.trainer.max_epochs=2",
+        "trainer.max_epochs=1",
+        "onnx=true",
+    )
+    measured = results(folder)["models"]
+    assert list(measured) == ROWS
+    images, labels = Digits().datasets[1].tensors
+    logits = load_quantized(Classifier(ResNet8(8)), folder / "quantized")(images)
+    accuracy = (logits.argmax(1) == labels).float().mean().item()
+    assert measured["integer"]["metrics"] == {"accuracy": pytest.approx(accuracy)}
+    assert accuracy > 0.8
+    saved = sum(path.stat().st_size for path in (folder / "quantized").glob("model.*"))
+    assert measured["integer"]["size_bytes"] == saved < measured["float"]["size_bytes"] / 2
+    assert f"{accuracy:.4f}" in capsys.readouterr().out.splitlines()[-2]
+
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    (exported,) = session.run(None, {session.get_inputs()[0].name: images[:64].numpy()})
+    assert (exported.argmax(1) == logits[:64].argmax(1).numpy()).mean() > 0.95
+    assert (folder / "quantized" / "report.json").exists()
+    assert "train_loss" in (folder / "logs" / "qat" / "version_0" / "metrics.csv").read_text()
+
+
+def test_digits_fp8_stores_8_bit_floats(qat_train):
+    folder = qat_train("recipe=digits_fp8", "model.net.width=4", *SHORT)
+    assert set(weight_formats(folder).values()) == {"float8e4m3fn"}
+
+
+@pytest.mark.parametrize("bits", [8, 4, 2])
+def test_fashion_keeps_stem_and_head_at_8_bits(qat_train, monkeypatch, bits):
+    noise = TensorDataset(torch.randn(16, 1, 28, 28), torch.arange(16) % 10)
+    monkeypatch.setattr(FashionMNIST, "prepare_data", lambda self: None)
+    monkeypatch.setattr(FashionMNIST, "read", lambda self: (noise, noise))
+    formats = weight_formats(qat_train(f"recipe=fashion_w{bits}", "data.batch_size=4", *SHORT))
+    assert (formats.pop("net.stem"), formats.pop("net.head")) == ("int8", "int8")
+    assert set(formats.values()) == {f"int{bits}"}
+
+
+def test_timm_sizes_its_head_by_the_image_folder(qat_train, results, tmp_path):
+    random = np.random.default_rng(0)
+    for split in ("train", "val"):
+        for label in ("ant", "bee", "cat"):
+            (tmp_path / split / label).mkdir(parents=True)
+            Image.fromarray(random.integers(0, 256, (20, 30, 3), np.uint8)).save(
+                tmp_path / split / label / "0.png"
+            )
+    net = ("model.net.name=test_resnet", "model.net.pretrained=false")
+    folder = qat_train("recipe=timm", "data.root=.", *net, *SHORT)
+    assert list(results(folder)["models"]) == ROWS
+    assert len(torch.load(folder / "checkpoints" / "qat.ckpt")["state_dict"]["net.fc.bias"]) == 3
+
+
+def test_distilbert_sst2_scores_the_dev_set(qat_train, results, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.DistilBertConfig(
+        vocab_size=len(WORDS), dim=32, n_layers=1, n_heads=2, hidden_dim=32
+    )
+    save_with_tokenizer(transformers.DistilBertForSequenceClassification(config), tmp_path / "tiny")
+    (tmp_path / "train.tsv").write_text("sentence\tlabel\n" + "a very good film\t1\nbad plot\t0\n" * 16)
+    # Whatever the model says of one sentence, half of these labels agree.
+    (tmp_path / "dev.tsv").write_text("sentence\tlabel\ngood\t1\ngood\t0\na bad film\t1\na bad film\t0\n")
+    measured = results(qat_train("recipe=distilbert_sst2", "model.name=tiny", "data.root=.", *SHORT))[
+        "models"
+    ]
+    assert [measured[row]["metrics"] for row in ROWS] == [{"accuracy": 0.5}] * 4
+    assert measured["integer"]["size_bytes"] < measured["float"]["size_bytes"] / 2
+
+
+def test_smollm2_w4_gives_the_perplexity_that_transformers_computes(qat_train, results, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
+    )
+    net = transformers.LlamaForCausalLM(config)
+    save_with_tokenizer(net, tmp_path / "tiny")
+    (tmp_path / "valid.txt").write_text("a very good film\n" * 20)
+    (tmp_path / "test.txt").write_text("a very bad plot\na good film\nbad plot\n")
+    arguments = ("model.name=tiny", "data.root=.", "data.context=8", "pretrain=null")
+    folder = qat_train("recipe=smollm2_w4", *arguments, *SHORT)
+    tokens = torch.tensor([[5, 6, 3, 7, 5, 2, 4, 3, 7]])
+    expected = math.exp(net(tokens, labels=tokens).loss.item())
+    measured = results(folder)["models"]
+    assert measured["float"]["metrics"]["perplexity"] == pytest.approx(expected, rel=1e-5)
+    assert measured["integer"]["metrics"]["perplexity"] == pytest.approx(expected, rel=0.05)
+    assert weight_formats(folder)["net.model.layers.0.mlp.up_proj"] == "int4"
+
+
+def test_digits_ddp_shares_an_epoch_between_two_processes(results, tmp_path, command):
+    arguments = [
+        "recipe=digits_ddp",
+        "model.net.width=4",
+        "pretrain.trainer.max_epochs=1",
+        "trainer.max_epochs=1",
+    ]
+    output = command(*arguments, "hydra.run.dir=run")
+    assert output.count("calibration only") == 1
+    assert list(results(tmp_path / "run")["models"]) == ROWS
+    steps = torch.load(tmp_path / "run" / "checkpoints" / "qat.ckpt")["global_step"]
+    assert steps == math.ceil(1437 / (2 * 32))
