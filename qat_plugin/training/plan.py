@@ -90,8 +90,6 @@ class _Planner:
             elif node.kind in ("add", "cat"):
                 self._join(node, writer)
             elif node.kind in _STAYS_INTEGER or (node.kind == "norm" and node.name in folded):
-                if node.kind == "max_pool":
-                    self._quantize(node.inputs[0], writer)
                 self.writer.update(dict.fromkeys(node.outputs, writer))
             elif node.kind == "average" or (
                 self.facts.convs_write_codes and self._is_conv_result(node.inputs[0])

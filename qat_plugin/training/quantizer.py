@@ -8,9 +8,11 @@ from torch import Tensor
 
 from qat_plugin.config.qparams import MSE, Dynamic, Fixed, Learned, Percentile
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.numerics import fused
 from qat_plugin.numerics.arithmetic import clipped
 from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.fused import Fused
 from qat_plugin.numerics.scales import qparams_from_range, round_scale
 from qat_plugin.numerics.tiling import WHOLE, Tiling
 from qat_plugin.training.context import Context
@@ -52,7 +54,21 @@ class Quantizer:
         self.learned = isinstance(spec.qparams, Learned)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.apply(x, *self.qparams(x))
+        return self.quantize(x)[0]
+
+    def quantize(self, x: Tensor) -> tuple[Tensor, Qparams]:
+        """Return the result, and the qparams that it was made with."""
+        spec = self.spec
+        own_ranges = self.scale is None and not self.searches and spec.granularity != "tensor"
+        plain_scales = spec.scale_format == "float32" and (self.codes.signed or not spec.symmetric)
+        if own_ranges and plain_scales and (width := fused.row_width(x, self.codes, self.tiling)):
+            result, scale, zero_point = fused.fake_quantize_min_max(
+                x, self.codes, self.tiling, width, symmetric=spec.symmetric
+            )
+            self._show(x, result, scale, zero_point)
+            return result, (scale, zero_point)
+        qparams = self.qparams(x)
+        return self.apply(x, *qparams).result, qparams
 
     def qparams(self, x: Tensor) -> Qparams:
         """The scale and zero point that `x` is quantized with, in training and in deployment."""
@@ -68,16 +84,18 @@ class Quantizer:
             zero_point = rounded + (zero_point - zero_point.detach()) if zero_point.requires_grad else rounded
         return scale, zero_point
 
-    def apply(self, x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-        clips = self.scale is not None or self.searches
-        result = fake_quantize(x, scale, zero_point, self.codes, self.tiling, clips=clips)
-        context = self.context
-        # Compiled code measures on every step, since a switch that flips would compile it again.
-        if context.in_step and (torch.compiler.is_compiling() or context.measure):
-            self._measure(x.detach(), result.detach(), scale.detach(), zero_point)
-        if context.probe is not None:
-            context.probe(self, x, result, scale, zero_point)
-        return result
+    def apply(self, x: Tensor, scale: Tensor, zero_point: Tensor | None, **extras: bool) -> Fused:
+        """Fake-quantize with these qparams. The `extras` are those of the fused kernel, where it runs."""
+        if self.clips and (width := fused.row_width(x, self.codes, self.tiling)):
+            done = fused.fake_quantize(x, scale, zero_point, self.codes, width, **extras)
+        else:
+            done = Fused(fake_quantize(x, scale, zero_point, self.codes, self.tiling, clips=self.clips))
+        self._show(x, done.result, scale, zero_point)
+        return done
+
+    @property
+    def clips(self) -> bool:
+        return self.scale is not None or self.searches
 
     def from_range(self, low: Tensor, high: Tensor) -> Qparams:
         spec = self.spec
@@ -103,14 +121,24 @@ class Quantizer:
                 if isinstance(value, Tensor) and value.device != device:
                     setattr(self, key, value.detach().to(device).requires_grad_(value.requires_grad))
 
+    def _show(self, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
+        context = self.context
+        # Compiled code measures on every step, since a switch that flips would compile it again.
+        if context.in_step and (torch.compiler.is_compiling() or context.measure) and x.numel():
+            self._measure(x.detach(), result.detach(), scale.detach(), zero_point)
+        if context.probe is not None:
+            context.probe(self, x, result, scale, zero_point)
+
     def _measure(self, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
-        if x.numel() == 0:
-            return
-        outside = clipped(
-            x, scale, None if zero_point is None else zero_point.detach(), self.codes, self.tiling
-        )
-        x, result, outside = (thin(t.flatten(), _MEASURED_VALUES).float() for t in (x, result, outside))
-        self.error.copy_(torch.stack([x.square().mean(), (x - result).square().mean(), outside.mean()]))
+        sample, rounded = (thin(t.flatten(), _MEASURED_VALUES).float() for t in (x, result))
+        share = sample.new_zeros(())
+        if self.clips:
+            shift = None if zero_point is None else zero_point.detach()
+            outside = clipped(x if scale.ndim else sample, scale, shift, self.codes, self.tiling)
+            share = thin(outside.flatten(), _MEASURED_VALUES).float().mean()
+        if self.error.device != x.device:
+            self.move(x.device)
+        self.error.copy_(torch.stack([sample.square().mean(), (sample - rounded).square().mean(), share]))
 
 
 class ActivationQuantizer(Quantizer):
@@ -135,24 +163,34 @@ class ActivationQuantizer(Quantizer):
     def ready(self) -> bool:
         return self.dynamic or self.scale is not None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.ready:
-            return super().__call__(x)
-        if (
-            not torch.compiler.is_compiling()
-            and not self.context.in_step
-            and self.context.first_time("no range")
-        ):
-            warnings.warn(
-                f"{self.name} has no range yet, so it stays float. Ranges come from training batches: "
-                "call calibrate(model, batches), or fit with QATCallback.",
-                stacklevel=2,
+    @property
+    def gathers(self) -> bool:
+        """Whether ranges still set the scale. A learned one leaves them once it trains."""
+        return self.observes and not (self.learned and self.context.quantize and self.ready)
+
+    def run(self, x: Tensor, observe: bool, bounds: tuple[float, float] | None) -> Fused:
+        """Observe `x` if asked, and fake-quantize it once that is switched on."""
+        context, observe = self.context, observe and self.gathers
+        if context.quantize and self.scale is not None:
+            with_codes = torch.is_grad_enabled()
+            done = self.apply(
+                x, *self.qparams(x), with_codes=with_codes, with_ends=observe and not self.searches
             )
-        return x
+        elif context.quantize and self.dynamic:
+            done = Fused(self(x))
+        else:
+            done = Fused(x)
+            if context.quantize and not context.in_step and not torch.compiler.is_compiling():
+                self._warn_of_no_range()
+        if done.ends is not None:
+            self._note_ends(*done.ends, bounds)
+        elif observe:
+            self.observe(x, bounds)
+        return done
 
     def observe(self, x: Tensor, bounds: tuple[float, float] | None = None) -> None:
         """Note the range of `x`, or of `x` clamped to `bounds`. Seeing a tensor again changes nothing."""
-        if not self.observes or (self.learned and self.context.quantize and self.ready) or x.numel() == 0:
+        if not self.gathers or x.numel() == 0:
             return
         if self.seen.device != x.device:
             self.move(x.device)
@@ -162,7 +200,23 @@ class ActivationQuantizer(Quantizer):
         # NaN becomes inf, which survives a maximum across ranks and marks the step as unusable.
         unusable = ~ends.isfinite()
         low, high = ends if bounds is None else ends.clamp(*bounds)
-        self.seen.copy_(torch.maximum(self.seen, torch.stack([-low, high]).masked_fill(unusable, math.inf)))
+        reach = torch.stack([-low, high]).clamp(min=0).masked_fill(unusable, math.inf)
+        self.seen.copy_(torch.maximum(self.seen, reach))
+
+    def _note_ends(self, low: float, high: float, bounds: tuple[float, float] | None) -> None:
+        """What `observe` does, for extremes that the fused kernel has found on the CPU."""
+        floor, ceiling = bounds or (-math.inf, math.inf)
+        reach = (-max(low, floor), min(high, ceiling)) if math.isfinite(high - low) else (math.inf, math.inf)
+        seen = self.seen.numpy()
+        seen[:] = max(seen[0], reach[0], 0), max(seen[1], reach[1], 0)
+
+    def _warn_of_no_range(self) -> None:
+        if self.context.first_time("no range"):
+            warnings.warn(
+                f"{self.name} has no range yet, so it stays float. Ranges come from training batches: "
+                "call calibrate(model, batches), or fit with QATCallback.",
+                stacklevel=2,
+            )
 
     def hold_range(self, low: float, high: float) -> None:
         """Take a range that is known without looking, such as a sigmoid's."""

@@ -37,11 +37,8 @@ class Ranges:
     def commit(self) -> None:
         """End a step: merge what it saw, on all ranks, into the ranges, and derive the scales."""
         context = self.context
-        observing = [
-            q for q in self.activations if q.observes and not (q.learned and q.ready and context.quantize)
-        ]
         groups: dict[object, list[ActivationQuantizer]] = {}
-        for quantizer in observing:
+        for quantizer in (q for q in self.activations if q.gathers):
             alone = quantizer.seen.ndim > 1 or quantizer.spec.scale_format == "e4m3"
             groups.setdefault(quantizer if alone else (quantizer.spec, quantizer.seen.device), []).append(
                 quantizer
@@ -56,7 +53,7 @@ class Ranges:
         # Finding out whether a late layer has a range by now means waiting for the device.
         slow_work = not context.quantize or context.observed_steps % _SLOW_WORK_EVERY == 0
         for group, group_seen in zip(groups.values(), seen, strict=True):
-            _merge(group, group_seen, may_wait=slow_work)
+            _merge(group, group_seen, may_wait=slow_work or group_seen.is_cpu)
         if slow_work and context.quantize:
             self._hold_weights(lambda quantizer: quantizer.searches and not quantizer.learned)
         context.observed_steps += 1
@@ -145,4 +142,4 @@ def _merge(group: Sequence[ActivationQuantizer], seen: Tensor, *, may_wait: bool
         held = [getattr(q, key) for q in group]
         if update is not None and any(tensor is not None for tensor in held):
             pairs = [pair for pair in zip(held, update.unbind(), strict=True) if pair[0] is not None]
-            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+            torch._foreach_copy_([old for old, _ in pairs], [new for _, new in pairs])

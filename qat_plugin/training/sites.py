@@ -5,8 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from qat_plugin.numerics.fused import Fused
 from qat_plugin.training.quantizer import ActivationQuantizer
+from qat_plugin.training.saving import outer_hooks
+
+_marks = WeakTensorKeyDictionary()  # for each tensor that a site returned, its stamp and its codes
 
 
 @dataclass(eq=False)
@@ -20,30 +25,31 @@ class Site:
     bounds: tuple[float, float] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
+        return self.run(x).result
+
+    def run(self, x: Tensor) -> Fused:
         quantizer, context = self.quantizer, self.quantizer.context
-        if context.observe and not self.follows:
-            quantizer.observe(x, self.bounds)
-        if not context.quantize:
-            return x
-        # Quantizing twice changes nothing, so the marks below only save time.
-        marks = context.in_step and not torch.compiler.is_compiling() and not x.is_inference()
-        if marks and self.follows and _is_marked(x, quantizer):
-            return x
-        result = quantizer(x)
-        if marks and result is not x:
-            result.__dict__["_qat_grid"] = (id(quantizer), context.observed_steps, result._version)
-        return result
+        # Quantizing twice changes nothing, so the marks only save time.
+        marks = context.quantize and not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        if marks and self.follows and not _under_checkpointing():
+            stamp, codes = _marks.get(x, (None, None))
+            if stamp == _stamp(x, quantizer):
+                return Fused(x, codes)
+        done = quantizer.run(x, context.observe and not self.follows, self.bounds)
+        if marks and done.result is not x:
+            _marks[done.result] = (_stamp(done.result, quantizer), done.codes)
+        return done
 
     def on_output(self, module: nn.Module, args: Any, output: Any) -> Any:
         return self(output) if isinstance(output, Tensor) and output.is_floating_point() else output
 
 
-def _is_marked(x: Tensor, quantizer: ActivationQuantizer) -> bool:
-    mark = (id(quantizer), quantizer.context.observed_steps, x._version)
-    return x.__dict__.get("_qat_grid") == mark and not _under_checkpointing()
+def _stamp(x: Tensor, quantizer: ActivationQuantizer) -> tuple[int, ...]:
+    """What must not have changed for a mark to hold."""
+    return id(quantizer), quantizer.context.observed_steps, 0 if x.is_inference() else x._version
 
 
 def _under_checkpointing() -> bool:
     """Recomputation may get a tensor without its mark, and must then save what the first run saved."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = outer_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"

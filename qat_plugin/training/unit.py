@@ -9,10 +9,14 @@ from torch import Tensor, nn
 from qat_plugin.config.engines import exchanges_codes
 from qat_plugin.config.qparams import Fixed
 from qat_plugin.config.specs import Scheme
+from qat_plugin.numerics import fused
 from qat_plugin.numerics.arithmetic import quantize
+from qat_plugin.numerics.fused import Compact, Fused
+from qat_plugin.numerics.ops import Conv
 from qat_plugin.training.context import Context
 from qat_plugin.training.folding import norm_affine, rounded_bias
 from qat_plugin.training.quantizer import ActivationQuantizer, Qparams, Quantizer, tiled_shape, weight_tiling
+from qat_plugin.training.saving import saving_compactly
 from qat_plugin.training.sites import Site
 from qat_plugin.training.slots import Slot
 from qat_plugin.training.tree import whole
@@ -71,7 +75,7 @@ class FakeQuantUnit:
             scale, zero_point = (
                 t if t is None or t.ndim == 0 else t[flat] for t in quantizer.qparams(weight)
             )
-            rows = quantizer.apply(rows, scale, zero_point)  # type: ignore[arg-type]
+            rows = quantizer.apply(rows, scale, zero_point).result  # type: ignore[arg-type]
         return rows.view(*indices.shape, self.shape[1])
 
     def weight_source(self, layer: Any) -> Tensor:
@@ -98,27 +102,42 @@ class FakeQuantUnit:
 
     def _product(self, layer: Any, x: Tensor) -> Tensor:
         assert self.slot.op is not None
-        x = self.quantize_input(x)
-        weight, scale = self._weight(layer)
+        op, (x, codes, _) = self.slot.op, Fused(x) if self.input is None else self.input.run(x)
+        weight, qparams = self._weight(layer)
         bias = self.slot.read_bias(layer)
-        if scale is not None and self.exchanges_codes:
-            bias = self._round_bias(bias, scale.detach(), weight.dtype)
-        return self.slot.op(x, weight, bias)
+        if qparams is not None and self.exchanges_codes:
+            bias = self._round_bias(bias, qparams[0].detach(), weight.dtype)
+        if codes is None or torch.is_autocast_enabled("cpu"):
+            return op(x, weight, bias)
+        return saving_compactly(
+            lambda: op(x, weight, bias), [(x, codes), *self._weight_stand_in(layer, weight, qparams)]
+        )
 
-    def _weight(self, layer: Any) -> tuple[Tensor, Tensor | None]:
+    def _weight_stand_in(
+        self, layer: Any, weight: Tensor, qparams: Qparams | None
+    ) -> list[tuple[Tensor, Compact]]:
+        """A convolution does so much with each weight that rounding it again in backward costs nothing."""
+        source, quantizer = layer._parameters.get(self.slot.weight), self.weight_quantizer
+        if source is None or quantizer is None or qparams is None or not isinstance(self.slot.op, Conv):
+            return []
+        width = fused.row_width(source, quantizer.codes, quantizer.tiling)
+        if quantizer.spec.granularity != "channel" or not width or source.stride() != weight.stride():
+            return []
+        return [(weight, fused.from_input(source, *qparams, quantizer.codes, width))]
+
+    def _weight(self, layer: Any) -> tuple[Tensor, Qparams | None]:
         weight = self.slot.standardize(layer.read_weight(self.slot))
         if self.weight_quantizer is None or not self.context.quantize:
             return weight, None
         source = self._tiled(self._folded(weight))
-        scale, zero_point = self.weight_quantizer.qparams(source)
-        result = self.weight_quantizer.apply(source, scale, zero_point)
+        result, qparams = self.weight_quantizer.quantize(source)
         if result.ndim != weight.ndim:
             result = result.reshape(weight.shape)
         if self.trains_folded:
             gain = self._gain(weight)
             # A channel with gamma 0 keeps its float weight, or gamma would get no gradient.
             result = torch.where(gain == 0, weight, (result / gain.where(gain != 0, 1)).to(weight.dtype))
-        return result, scale
+        return result, qparams
 
     def _round_bias(self, bias: Tensor | None, weight_scale: Tensor, dtype: torch.dtype) -> Tensor | None:
         assert self.input is not None

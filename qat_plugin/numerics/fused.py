@@ -1,0 +1,200 @@
+"""Fake-quant in one pass, for the commonest case: float32 on the CPU, and integer codes.
+
+Values and gradients are those of `fake_quant.py`, which takes every other case.
+"""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.native import library
+from qat_plugin.numerics.scales import MIN_SCALE
+from qat_plugin.numerics.tiling import WHOLE, Tiling
+
+_CHUNK = 2048  # as in fused.c
+
+
+class Compact(NamedTuple):
+    """A smaller tensor from which a fake-quantized one can be made again."""
+
+    tensor: Tensor
+    expand: Callable[[Tensor], Tensor]
+
+
+class Fused(NamedTuple):
+    result: Tensor
+    codes: Compact | None = None
+    ends: tuple[float, float] | None = None  # the input's extremes, widened to hold zero
+
+
+def row_width(x: Tensor, fmt: Format, tiling: Tiling) -> int:
+    """How many neighbours in memory share a scale, or 0 if the kernels cannot take `x`."""
+    if torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter) or fmt.is_float:
+        return 0
+    if not x.is_cpu or x.dtype != torch.float32 or x.is_nested or torch._C._len_torch_dispatch_stack():
+        return 0
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    contiguous = x.is_contiguous()
+    dense = contiguous or (x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim]))
+    if not dense or not x.numel() or library() is None:
+        return 0
+    if tiling.axis is None:
+        return x.numel()
+    if tiling.block_size is None:
+        return x.numel() // len(x) if tiling.axis % x.ndim == 0 else 0
+    width = x.shape[-1] if tiling.block_size == WHOLE else tiling.block_size
+    return width if contiguous and tiling.axis % x.ndim == x.ndim - 1 and x.shape[-1] % width == 0 else 0
+
+
+def fake_quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    fmt: Format,
+    width: int,
+    *,
+    with_codes: bool = False,
+    with_ends: bool = False,
+) -> Fused:
+    """With one scale, the same pass can also give one-byte codes and the input's extremes."""
+    if scale.ndim:
+        scale, zero_point = scale.contiguous(), None if zero_point is None else zero_point.contiguous()
+        y = torch.empty_like(x)
+        _run("rows_forward", x, y, scale, zero_point, x.numel(), width, fmt.min, fmt.max)
+        return Fused(_FromInput.apply(x, scale, zero_point, fmt, width, [y]))
+    step, shift = scale.item(), 0 if zero_point is None else zero_point.item()
+    low, high, count = fmt.min - shift, fmt.max - shift, x.numel()
+    learned = torch.is_grad_enabled() and (scale.requires_grad or getattr(zero_point, "requires_grad", False))
+    masked = torch.is_grad_enabled() and x.requires_grad and not learned
+    y, ends = torch.empty_like(x), (ctypes.c_float * 2)() if with_ends else None
+    codes = torch.empty_like(x, dtype=torch.uint8) if with_codes and fmt.bits <= 8 else None
+    mask = x.new_empty(math.ceil(count / _CHUNK) * _CHUNK // 8, dtype=torch.uint8) if masked else None
+    _run("tensor_forward", x, y, codes, mask, ends, count, step, low, high)
+    if learned:
+        y = _FromInput.apply(x, scale, zero_point, fmt, _CHUNK, [y])
+    elif masked:
+        y = _FromMask.apply(x, mask, [y])
+
+    def expand(codes: Tensor) -> Tensor:
+        values = torch.empty_like(codes, dtype=torch.float32)
+        _run("tensor_decode", codes, values, count, step, low)
+        return values
+
+    return Fused(y, None if codes is None else Compact(codes, expand), (ends[0], ends[1]) if ends else None)
+
+
+def fake_quantize_min_max(
+    x: Tensor, fmt: Format, tiling: Tiling, width: int, *, symmetric: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the result, scale and zero point, each row's taken from its own range, so that none clips."""
+    y, scale = torch.empty_like(x), x.new_empty(tiling.scale_shape(x.shape))
+    zero_point = None if symmetric else torch.empty_like(scale)
+    _run("rows_min_max", x, y, scale, zero_point, x.numel(), width, fmt.min, fmt.max, MIN_SCALE)
+    return _Unmasked.apply(x, [y]), scale, zero_point
+
+
+def from_input(x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, width: int) -> Compact:
+    """Stand in for a result by the input that it came from, with a scale for each row."""
+    version, original = x._version, weakref.ref(x)
+
+    def expand(saved: Tensor) -> Tensor:
+        if (current := original()) is not None and current._version != version:
+            raise RuntimeError(
+                "A weight that backward needs was changed in place after forward, as by an optimizer's step."
+            )
+        with torch.no_grad():
+            return fake_quantize(saved, scale, zero_point, fmt, width).result
+
+    return Compact(x, expand)
+
+
+# Each Function only gives a gradient to a result that is already there. It comes in a list, where autograd
+# does not take it for an input.
+
+
+class _Unmasked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, result: list[Tensor]) -> Tensor:
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _FromMask(torch.autograd.Function):
+    """Saves one bit an element."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, result: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(mask)
+        ctx.strides = result[0].stride()
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (mask,) = ctx.saved_tensors
+
+        def gate(upstream: Tensor) -> Tensor:
+            upstream, grad_x = (
+                _laid_out(upstream, ctx.strides),
+                grad.new_empty_strided(grad.shape, ctx.strides),
+            )
+            _run("tensor_backward", upstream, mask, grad_x, grad.numel())
+            return grad_x
+
+        # A gradient penalty differentiates this step too.
+        return gate(torch.ones_like(grad)) * grad if torch.is_grad_enabled() else gate(grad), None, None
+
+
+class _FromInput(torch.autograd.Function):
+    """Saves `x`, which for a weight costs nothing, and rounds it again in backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor,
+        zero_point: Tensor | None,
+        fmt: Format,
+        width: int,
+        result: list[Tensor],
+    ) -> Tensor:
+        ctx.save_for_backward(x, scale, zero_point)
+        ctx.fmt, ctx.width, ctx.strides = fmt, width, result[0].stride()
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, scale, zero_point = ctx.saved_tensors
+        x, count = _laid_out(x, ctx.strides), grad.numel()
+
+        def gradients(upstream: Tensor) -> tuple[Tensor, Tensor]:
+            grad_x, sums = (
+                grad.new_empty_strided(grad.shape, ctx.strides),
+                grad.new_empty(2, math.ceil(count / ctx.width)),
+            )
+            tensors = (x, _laid_out(upstream, ctx.strides), grad_x, scale, zero_point, *sums)
+            _run("rows_backward", *tensors, count, ctx.width, scale.ndim == 0, ctx.fmt.min, ctx.fmt.max)
+            return grad_x, sums.view(2, *scale.shape) if scale.ndim else sums.sum(1)
+
+        grad_x, (grad_scale, grad_zero_point) = gradients(grad)
+        if torch.is_grad_enabled():
+            grad_x = gradients(torch.ones_like(grad))[0] * grad
+        return grad_x, grad_scale, None if zero_point is None else grad_zero_point, None, None, None
+
+
+def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    same = all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))
+    return tensor if same else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
+
+
+def _run(name: str, *args: Any) -> None:
+    pointers = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+    getattr(library(), name)(*pointers, torch.get_num_threads())

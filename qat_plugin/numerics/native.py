@@ -1,0 +1,36 @@
+"""Building `fused.c` for this CPU on first use, which takes about a second."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+_FLAGS = "-O3 -march=native -fopenmp -ffp-contract=off -fno-trapping-math -shared -fPIC"
+_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64, "f": ctypes.c_float, "i": ctypes.c_int}
+_SIGNATURES = {
+    "tensor_forward": "pppppnfffi",
+    "tensor_backward": "pppni",
+    "tensor_decode": "ppnffi",
+    "rows_forward": "ppppnnffi",
+    "rows_min_max": "ppppnnfffi",
+    "rows_backward": "pppppppnniffi",
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The kernels, or None without a C compiler that has OpenMP. `CC` names the compiler, as for make."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        source, built = Path(__file__).with_name("fused.c"), os.path.join(folder, "fused.so")
+        command = [*os.environ.get("CC", "cc").split(), *_FLAGS.split(), str(source), "-o", built]
+        try:
+            subprocess.run(command, check=True, capture_output=True)
+            kernels = ctypes.CDLL(built)
+        except (OSError, subprocess.CalledProcessError):
+            return None
+    for name, signature in _SIGNATURES.items():
+        function = getattr(kernels, name)
+        function.argtypes, function.restype = [_TYPES[letter] for letter in signature], None
+    return kernels
