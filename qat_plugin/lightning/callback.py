@@ -1,6 +1,7 @@
 """The plugin."""
 
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -15,17 +16,17 @@ from qat_plugin.config.schedule import Phase, Schedule
 from qat_plugin.config.specs import Scheme
 from qat_plugin.extras import require
 from qat_plugin.inference.engines import resolve_engine
-from qat_plugin.lightning import checkpoints, distributed, results
+from qat_plugin.lightning import distributed, hooks, results, spawn
 from qat_plugin.lightning.aids import Options
 from qat_plugin.lightning.run import Run
-from qat_plugin.lightning.setup import Setup, accept_pytorch_lightning
+from qat_plugin.lightning.setup import Setup
 from qat_plugin.report.report import Report
 from qat_plugin.training import tree
 from qat_plugin.training.accuracy.distillation import teacher_of
-from qat_plugin.training.snapshot import check_version
+from qat_plugin.training.compatibility import check_version
 
 
-class QATCallback(Callback):
+class QATCallback(spawn.KeepsResults, Callback):
     """Trains a LightningModule fake-quantized, and converts it to an integer model when `fit` ends.
 
     Args:
@@ -33,7 +34,7 @@ class QATCallback(Callback):
         rules: Exceptions by name and type. The first that matches wins.
         engine: Where the integer model will run; its limits shape training.
         schedule: When fake quantization begins, and when BatchNorm and the scales freeze.
-        dirpath: Where the integer model and the report are saved. By default `quantized`, beside the checkpoints.
+        dirpath: Where the integer model and its report go. By default `quantized`, beside the checkpoints.
         convert_from: `"best"` converts ModelCheckpoint's best checkpoint since quantization began.
         full_range_weights: Use all 8 bits on engines whose CPUs may overflow beyond 7.
         distill: Add to the loss the distance from the float model as it was when fit began: the KL
@@ -43,7 +44,7 @@ class QATCallback(Callback):
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "QATCallback":
-        accept_pytorch_lightning(QATCallback)
+        _join_lightning()
         return super().__new__(cls)
 
     def __init__(
@@ -78,7 +79,6 @@ class QATCallback(Callback):
         self._options = Options(verify, distill, equalize)
         self._teacher: dict[str, Tensor] = {}
         self._run: Run | None = None
-        self._results: results.Results | None = None
 
     @property
     def quantized_model(self) -> nn.Module:
@@ -92,20 +92,24 @@ class QATCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._teacher = {}
+            self._teacher, self._results = {}, None
+            _check_only_one(trainer)
             distributed.check_strategy(trainer)
             results.check_can_finish(trainer, pl_module, self._dirpath, self._best)
-            if sum(isinstance(callback, QATCallback) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-                raise ValueError("The Trainer has several QATCallbacks. Keep one, and give it rules.")
-        if not tree.is_converted(pl_module):
-            checkpoints.keep_state(pl_module, self._setup)
+        hooks.hold(pl_module, self._setup)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._run = self._results = None
         self._options.check(trainer)
+        distributed.check_layers(trainer)
+        hooks.follow_swaps(pl_module)
         self._setup.prepare(pl_module)
         if self._options.distill and not self._teacher:
             self._teacher = teacher_of(pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # First in line, so that what other callbacks run or save after a batch finds it complete.
+        others = [it for it in trainer.callbacks if it is not self]  # type: ignore[attr-defined]
+        trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -124,11 +128,21 @@ class QATCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        assert self._run is not None
-        self._run.end_batch()
+        if self._run is not None:
+            self._run.end_batch()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.leave_batch()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.end_epoch()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = self._run
         self._stop()
+        hooks.follow_swaps(pl_module)
         if tree.context_of(pl_module).phase == Phase.FLOAT:
             warnings.warn(
                 f"fit ended before Schedule(start={self._schedule.start!r}), so there is no quantized model. "
@@ -136,14 +150,14 @@ class QATCallback(Callback):
                 stacklevel=2,
             )
         else:
-            self._results = results.finish(trainer, self._dirpath, self._best)
+            self._results = results.finish(trainer, self._dirpath, self._best, run)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop()
-        checkpoints.release(pl_module)
+        hooks.release(pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        checkpoints.release(pl_module)
+        hooks.release(pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": 1, "teacher": self._teacher} if self._teacher else {}
@@ -160,10 +174,27 @@ class QATCallback(Callback):
     def _finished(self) -> results.Results:
         if self._results is None:
             raise RuntimeError(
-                "There is no quantized model yet: it is made when a fit that reached the schedule's start ends. "
-                "After an interrupted fit, call convert(model), or convert(load_checkpoint(model, path))."
+                "There is no quantized model yet: it is made at the end of a fit that reached the schedule's "
+                "start. If a fit broke off, use convert(model) or convert(load_checkpoint(model, path))."
             )
         return self._results
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_run": None, "_results": None}
+
+
+def _check_only_one(trainer: Any) -> None:
+    if sum(isinstance(callback, QATCallback) for callback in trainer.callbacks) > 1:
+        raise ValueError("The Trainer has several QATCallbacks. Keep one, and give it rules.")
+
+
+def _join_lightning() -> None:
+    """Serve each copy of Lightning that the program has imported: `pytorch_lightning` has its own classes."""
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        if (lightning := sys.modules.get(package)) is not None:
+            spawn.extend_launcher(lightning)
+            if not issubclass(QATCallback, lightning.Callback):
+                QATCallback.__bases__ += (lightning.Callback,)
+
+
+_join_lightning()  # now too, since `configure_callbacks` may make the callback in the workers only

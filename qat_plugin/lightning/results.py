@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,10 @@ from torch import nn
 from qat_plugin.config.schedule import Phase
 from qat_plugin.export.convert import convert
 from qat_plugin.export.saved import save_quantized
-from qat_plugin.lightning import checkpoints, distributed
-from qat_plugin.report.report import Report, make_report
+from qat_plugin.lightning import checkpoints, distributed, norms, reading
+from qat_plugin.lightning.run import Run
+from qat_plugin.report.gather import make_report
+from qat_plugin.report.report import Report
 from qat_plugin.training import snapshot, tree
 from qat_plugin.training.ranges import Ranges
 
@@ -44,8 +47,10 @@ def check_can_finish(trainer: Trainer, module: nn.Module, dirpath: Dirpath, best
         )
     if dirpath is not None:
         files, path = url_to_fs(os.fspath(dirpath))
-        if files.isfile(path):
-            raise ValueError(f"dirpath {os.fspath(dirpath)!r} is a file; name a folder.")
+        outer = PurePosixPath(path).parents if "file" in files.protocol else ()
+        for folder in (path, *map(str, outer)):
+            if files.isfile(folder):
+                raise ValueError(f"dirpath is {os.fspath(dirpath)!r}, but {folder} is a file; name a folder.")
 
 
 def forget_best(trainer: Trainer) -> None:
@@ -57,14 +62,16 @@ def forget_best(trainer: Trainer) -> None:
         ranking.kth_value = torch.tensor(torch.inf if ranking.mode == "min" else -torch.inf)
 
 
-def finish(trainer: Trainer, dirpath: Dirpath, best: bool) -> Results:
+def finish(trainer: Trainer, dirpath: Dirpath, best: bool, run: Run | None) -> Results:
     module, directory = trainer.lightning_module, _directory(trainer, dirpath)
     failure = None
     try:
-        Ranges(module, distributed.reducer(trainer, "MAX")).end_calibration()
+        norms.share_statistics(trainer)
+        Ranges(module).end_calibration()
         with weights_to_convert(trainer, best):
             converted = convert(module)
-            results = Results(converted, make_report(module, converted))
+            seen = (run.aids.sample, run.history, trainer.precision_plugin.forward_context) if run else ()
+            results = Results(converted, make_report(module, converted, *seen))
         if trainer.is_global_zero and (dirpath is not None or not trainer.fast_dev_run):
             save_quantized(converted, directory)
             results.report.save(directory)
@@ -85,11 +92,11 @@ def weights_to_convert(trainer: Trainer, best: bool) -> Iterator[None]:
     module, path = trainer.lightning_module, getattr(trainer.checkpoint_callback, "best_model_path", "")
     if best and trainer.world_size > 1 and torch.distributed.is_initialized():
         checkpoint = trainer.strategy.broadcast(
-            checkpoints.read(path) if path and trainer.is_global_zero else {}
+            reading.read_checkpoint(path) if path and trainer.is_global_zero else {}
         )
     else:
-        checkpoint = checkpoints.read(path) if best and path else {}
-    if not checkpoints.began_quantizing(checkpoint, Phase.FAKE_QUANT):
+        checkpoint = reading.read_checkpoint(path) if best and path else {}
+    if reading.phase_of(checkpoint) < Phase.FAKE_QUANT:
         if best and not trainer.fast_dev_run:
             warnings.warn(
                 "No checkpoint was ranked since quantization began, so the last weights are converted.",
@@ -117,14 +124,18 @@ def _directory(trainer: Trainer, dirpath: Dirpath) -> str:
 
 
 def _rescue(trainer: Trainer, directory: str) -> str:
-    """Save a checkpoint in `directory`, or in a temporary folder if that is what cannot be written."""
+    folder = trainer.strategy.broadcast(_writable(directory) if trainer.is_global_zero else "")
+    trainer.save_checkpoint(path := os.path.join(folder, "trained.ckpt"), weights_only=False)
+    return path
+
+
+def _writable(directory: str) -> str:
+    """`directory`, or a temporary folder if that is what cannot be written."""
     files, root = url_to_fs(directory)
     try:
         files.makedirs(root, exist_ok=True)
-        files.touch(f"{root}/trained.ckpt.partial")
-        files.rm(f"{root}/trained.ckpt.partial")
+        files.touch(probe := f"{root}/trained.ckpt.partial")
+        files.rm(probe)
     except OSError:
-        directory = tempfile.mkdtemp(prefix="qat_plugin_")
-    path = trainer.strategy.broadcast(os.path.join(directory, "trained.ckpt"))
-    trainer.save_checkpoint(path, weights_only=False)
-    return path
+        return tempfile.mkdtemp(prefix="qat_plugin_")
+    return directory

@@ -1,19 +1,21 @@
 """Taking one `fit` through the schedule's phases."""
 
-import dataclasses
 import math
+import warnings
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
-from qat_plugin.config.schedule import Phase, Schedule, Time
-from qat_plugin.lightning import distributed
+from qat_plugin.config.schedule import Phase, Schedule
+from qat_plugin.lightning import distributed, norms
 from qat_plugin.lightning.aids import Aids, Options
+from qat_plugin.lightning.clock import Clock
 from qat_plugin.report.errors import read_errors
+from qat_plugin.report.history import History
 from qat_plugin.report.plan import describe_plan
 from qat_plugin.training import tree
 from qat_plugin.training.accuracy.flips import WINDOW, FlipTracker
@@ -38,25 +40,17 @@ class Run:
     ) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.context: Context = tree.context_of(self.module)
-        self._freezes_norms, self._verify = schedule.freeze_bn is not None, options.verify
+        self._verify = options.verify
         self.aids = Aids(trainer, options, teacher)
         self._flips = FlipTracker(self.module)
-        self._now_in_run = Time(0, 0)
-        if self.context.origin is None or trainer.global_step == 0:
-            self.context.origin = self._now(batch_idx)
-        limits = (
-            math.inf if limit in (None, -1) else limit for limit in (trainer.max_steps, trainer.max_epochs)
-        )
-        optimizers = 1 if self.module.automatic_optimization else max(1, len(trainer.optimizers))
-        self._timeline = schedule.resolve(
-            Time(*limits).since(self.context.origin), self._updates_per_epoch() * optimizers
-        )  # type: ignore[arg-type]
-        self._norms = [m for m in self.module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        self.history = History()
+        self._clock = Clock(trainer, self.context, schedule, batch_idx)
+        self._norms = list(norms.find(self.module).values())
         self._entered: tuple[Phase, int] | None = None
         self._ranges = Ranges(self.module, distributed.reducer(trainer, "MAX"))
         if all(quantizer.dynamic for quantizer in self._ranges.activations):
             # With no range to find, one float step is enough: it records the data flow.
-            self._timeline = dataclasses.replace(self._timeline, calibration_steps=1)
+            self._clock.calibrate_in_one_step()
         self._optimizer = ScaleOptimizer([])
         self._batch = ExitStack()  # undoes all that holds for one training batch only
         self._recorder: Recorder | None = None
@@ -69,8 +63,7 @@ class Run:
         context, trainer = self.context, self.trainer
         phase = context.phase
         if batch_idx % trainer.accumulate_grad_batches == 0 or self._entered is None:
-            self._now_in_run = self._now(batch_idx).since(context.origin or Time(0, 0))
-            phase = self._timeline.phase(self._now_in_run, context.observed_steps)
+            phase = self._clock.phase_at(batch_idx)
         # A model that has been fake-quantized stays so, whatever the schedule of a later fit.
         phase = max(phase, min(context.phase, Phase.FAKE_QUANT))
         changed = self._entered != (phase, context.generation)
@@ -81,12 +74,11 @@ class Run:
         self._set(
             in_step=True, measure=changed or self._logs, observe=Phase.FLOAT < phase < Phase.QPARAMS_FROZEN
         )
-        # StochasticWeightAveraging's last epoch has no backward: it only estimates BatchNorm's statistics anew.
-        if self._freezes_norms and phase >= Phase.BN_FROZEN and not trainer.fit_loop._skip_backward:
-            self._freeze_norms()
+        if self._clock.freezes_norms and phase >= Phase.BN_FROZEN and not self._only_estimates_norms:
+            norms.freeze(self._norms, self._batch)
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             self._loss_scale = scaler.scale(torch.ones((), device=self.module.device))
-        self.aids.start_batch(self._batch, batch_idx, self._steps_to_freeze_norms())
+        self.aids.start_batch(self._batch, batch_idx, self._clock.steps_to_freeze_norms())
         if phase > Phase.FLOAT and not context.planned:
             self._recorder = self._batch.enter_context(recording(self.module))
         elif self._verify and changed:
@@ -100,27 +92,51 @@ class Run:
         self._batch.close()
         self.aids.end_batch()
         if self._recorder is not None:
-            records = distributed.gather(self.trainer, self._recorder.record)
-            apply_plan(self.module, records, self._recorder.samples)
-            self.aids.equalize(records)
-            self._recorder = None
-            self._enter(self.context.phase)
+            self._plan(self._recorder)
         if self.trainer.global_step != self._step:
             self._end_step()
+
+    def leave_batch(self) -> None:
+        """A module can end an epoch from `on_train_batch_start`, and then the batch has no end."""
+        self._batch.close()
+        self._recorder = None
+
+    def end_epoch(self) -> None:
+        self.leave_batch()
+        if self.context.planned and not self.context.observed_steps and self._ranges.activations:
+            warnings.warn(
+                "A whole epoch went by without an optimizer step that the Trainer counts, and the schedule "
+                "counts those. Step the optimizers from self.optimizers(), without use_pl_optimizer=False.",
+                stacklevel=2,
+            )
+            self._ranges.commit()
+
+    def _plan(self, recorder: Recorder) -> None:
+        self._recorder = None
+        records = distributed.gather(self.trainer, recorder.record)
+        # A step may skip its batch before it calls any layer. The next one is then recorded.
+        if any(record.calls or record.nodes for record in records):
+            apply_plan(self.module, records, recorder.samples)
+            self.aids.equalize(records)
+            self._enter(self.context.phase)
 
     def _end_step(self) -> None:
         context = self.context
         if Phase.FLOAT < context.phase < Phase.QPARAMS_FROZEN:
-            self._optimizer.step(self._loss_scale)
+            if not self._only_estimates_norms:
+                self._optimizer.step(self._loss_scale)
             self._ranges.commit()
             self._follow_learned()
-        if 0 < self._steps_to_freeze_norms() <= self.trainer.global_step - self._step:
+        if 0 < self._clock.steps_to_freeze_norms() <= self.trainer.global_step - self._step:
             self.aids.reestimate([norm for norm in self._norms if norm.training])
+        self.history.note(self.trainer.global_step, self._ranges)
         if context.planned and not self._printed:
             self._printed = True
             self.module.print(describe_plan(self.module))
         if self.trainer.loggers and context.quantize and self._steps_to_log() < WINDOW:
             self._flips.note()
+        else:
+            self._flips.forget()
         if self._logs:
             self._log()
 
@@ -136,6 +152,8 @@ class Run:
         for quantizer in self._ranges.quantizers:
             quantizer.move(self.module.device)
         context.quantize = False
+        if context.phase < Phase.BN_FROZEN <= phase:
+            norms.share_statistics(self.trainer)
         if phase >= Phase.FAKE_QUANT:
             self._ranges.end_calibration()
             (self._ranges.freeze_weights if phase == Phase.QPARAMS_FROZEN else self._ranges.thaw_weights)()
@@ -152,12 +170,10 @@ class Run:
             self._optimizer.stop()
             self._optimizer = ScaleOptimizer(wanted, distributed.reducer(self.trainer, "SUM"))
 
-    def _freeze_norms(self) -> None:
-        """For this batch only, so that between batches every module is in the mode that its owner chose."""
-        for norm in self._norms:
-            if norm.training and norm.track_running_stats:
-                vars(norm)["training"] = False
-                self._batch.callback(vars(norm).__setitem__, "training", True)
+    @property
+    def _only_estimates_norms(self) -> bool:
+        """StochasticWeightAveraging's last epoch has no backward: it finds BatchNorm's statistics anew."""
+        return self.trainer.fit_loop._skip_backward
 
     def _set(self, **switches: Any) -> None:
         self._batch.callback(vars(self.context).update, {key: getattr(self.context, key) for key in switches})
@@ -178,18 +194,5 @@ class Run:
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         return -(self._logger_step() + 1) % every if every else math.inf
 
-    def _steps_to_freeze_norms(self) -> float:
-        return self._timeline.steps_until(self._timeline.freeze_bn, self._now_in_run)
-
     def _logger_step(self) -> int:
         return self.trainer.fit_loop.epoch_loop._batches_that_stepped
-
-    def _now(self, batch_idx: int) -> Time:
-        updates = batch_idx // self.trainer.accumulate_grad_batches
-        return Time(
-            self.trainer.global_step, self.trainer.current_epoch + updates / self._updates_per_epoch()
-        )
-
-    def _updates_per_epoch(self) -> float:
-        updates = self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
-        return updates if math.isinf(updates) else max(1, math.ceil(updates))

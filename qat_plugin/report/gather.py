@@ -1,0 +1,167 @@
+"""Measuring a trained model and its integer copy. What fails is named in the report, and never raised."""
+
+import glob
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.presets import PRESETS
+from qat_plugin.config.rules import lineage
+from qat_plugin.report.errors import sqnr_db
+from qat_plugin.report.history import History
+from qat_plugin.report.plan import coverage, describe_format, describe_input
+from qat_plugin.report.replay import Precision, Replay, squared_error
+from qat_plugin.report.report import Agreement, Culprit, LayerReport, Report, TensorReport
+from qat_plugin.report.tally import Tally, tally_weight
+from qat_plugin.training import tree
+from qat_plugin.training.calls import Call, aside
+from qat_plugin.training.quantizer import Quantizer
+from qat_plugin.training.unit import FakeQuantUnit
+
+# Every other scheme's next step is float.
+_WIDER = {
+    PRESETS["w2a2"]: "w4a4",
+    PRESETS["w4a4"]: "w8a8",
+    PRESETS["w4a8"]: "w8a8",
+    PRESETS["w4a8-dynamic"]: "w8a8-dynamic",
+    PRESETS["mxfp4"]: "fp8",
+    PRESETS["nvfp4"]: "fp8",
+}
+_CULPRITS, _LEAST_SHARE = 3, 0.01
+_TRIALS = 6  # layers that are left float in turn
+_LARGE = 3e7  # weights, beyond which only as many are tried as are shown
+_HUGE = 2e8  # weights, beyond which there may be no memory for a backward pass
+
+
+def make_report(
+    prepared: nn.Module,
+    converted: nn.Module,
+    sample: Sequence[Call] = (),
+    history: History | None = None,
+    precision: Precision = nullcontext,
+) -> Report:
+    """Under FSDP every rank must call this together."""
+    engine, history = tree.attach(converted).engine or "", history or History()
+    tallies: dict[Quantizer, Tally] = {}
+    gaps: list[str] = []
+    replay = against_float = against_integer = None
+    culprits: tuple[Culprit, ...] = ()
+
+    @contextmanager
+    def measuring(what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            gaps.append(f"{what}: {(str(error).strip() or repr(error)).splitlines()[0]}")
+
+    with measuring("weights"), aside(prepared):
+        for _, layer, unit in tree.units(prepared):
+            if unit.weight_quantizer is not None:
+                tallies[unit.weight_quantizer] = tally_weight(layer, unit)
+    with measuring("activations, agreement and the layers that hurt most"):
+        replay = Replay(prepared, sample, precision)
+        activations, outputs = replay.tally_activations()
+        tallies |= activations
+        with measuring("the layers that hurt most"):
+            against_float = _agreement(replay.floats, outputs)
+            shortlist = _shortlist(replay, tallies, gaps)
+            culprits = _culprits(replay, shortlist, float(squared_error(replay.floats, outputs)))
+        with measuring("agreement of the integer model"):
+            if engine == "onnxruntime":
+                raise ValueError("this engine would first have to export a graph; export_onnx measures it")
+            against_integer = _agreement(outputs, replay.integer_outputs(converted))
+
+    curves = history.curves()
+
+    def describe(format: str, quantizer: Quantizer | None) -> TensorReport:
+        curve = curves.get(quantizer.name, ()) if quantizer else ()
+        if quantizer is None or (tally := tallies.get(quantizer)) is None or not tally.values:
+            return TensorReport(format, None, None, (), curve)
+        return TensorReport(
+            format, tally.sqnr_db, tally.clipped / tally.values, tuple(tally.counts.tolist()), curve
+        )
+
+    layers = []
+    for (name, _, unit), (_, layer, integer) in zip(tree.units(prepared), tree.units(converted), strict=True):
+        weight = describe(describe_format(unit.weight_quantizer), unit.weight_quantizer)
+        input = describe(describe_input(unit), unit.input and unit.input.quantizer)
+        kernel, is_integer = integer.kernel(layer)
+        layers.append(LayerReport(name, kernel, is_integer, _bytes(integer), weight, input))
+        integer.cache.clear()  # a kernel is packed for the first shape it meets: let that be the user's
+    return Report(
+        engine=engine,
+        bytes=_bytes(converted),
+        float_bytes=_bytes(prepared),
+        culprits=culprits,
+        batch_shapes=replay.shapes if replay else (),
+        fake_quant_against_float=against_float,
+        integer_against_fake_quant=against_integer,
+        layers=tuple(layers),
+        outputs={
+            name: describe(describe_format(it.output.quantizer), it.output.quantizer)
+            for name, _, it in tree.attachments(prepared)
+            if it.output is not None
+        },
+        phases=history.phases,
+        coverage=coverage(prepared),
+        not_measured=tuple(gaps),
+    )
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(t.numel() * t.element_size() for t in chain(module.parameters(), module.buffers()))
+
+
+def _agreement(expected: list[Tensor], actual: list[Tensor]) -> Agreement:
+    decibels = sqnr_db(sum(float(t.square().sum()) for t in expected), float(squared_error(expected, actual)))
+    pairs = zip(expected, actual, strict=True)
+    same = [
+        (a.argmax(-1) == b.argmax(-1)).flatten() for a, b in pairs if a.ndim in (2, 3) and a.shape[-1] > 1
+    ]
+    matches = torch.cat(same) if same else torch.empty(0)
+    return Agreement(decibels, int(matches.sum()) / len(matches) if len(matches) else None, len(matches))
+
+
+def _shortlist(replay: Replay, tallies: dict[Quantizer, Tally], gaps: list[str]) -> list[str]:
+    """The layers that are worth a pass each."""
+    model = replay.model
+    layers = {name: _own_quantizers(it) for name, _, it in tree.attachments(model) if it.units}
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    count = _CULPRITS if weights > _LARGE else _TRIALS
+    if len(layers) <= count:
+        return list(layers)
+    try:
+        if weights > _HUGE or any(
+            type(m).__module__.startswith("torch.distributed.fsdp") for m in model.modules()
+        ):
+            raise ValueError("the model is sharded or too large")
+        errors = replay.estimate_errors(set(chain(*layers.values())))
+    except Exception as error:
+        gaps.append(f"gradients, so only the {count} layers of lowest SQNR were tried in float: {error}")
+        errors = {quantizer: math.pow(10, -tally.sqnr_db / 10) for quantizer, tally in tallies.items()}
+    return sorted(layers, key=lambda name: -sum(errors.get(q, 0) for q in layers[name]))[:count]
+
+
+def _own_quantizers(attached: tree.Attachment) -> list[Quantizer]:
+    """Without an input's that only repeats an earlier output's, since no rule on this layer changes that."""
+    units: list[FakeQuantUnit] = list(attached.units.values())
+    inputs = [unit.input.quantizer for unit in units if unit.input and not unit.input.follows]
+    return [*inputs, *(unit.weight_quantizer for unit in units if unit.weight_quantizer)]
+
+
+def _culprits(replay: Replay, shortlist: list[str], error: float) -> tuple[Culprit, ...]:
+    attached = {name: it for name, _, it in tree.attachments(replay.model)}
+    culprits = []
+    for name in shortlist:
+        # A rule on an attention layer covers its out_proj too.
+        units = [
+            unit for inner, it in attached.items() if name in lineage(inner) for unit in it.units.values()
+        ]
+        if (removed := error - replay.error_without(units)) > _LEAST_SHARE * error:
+            rule = f"Rule({glob.escape(name)!r}, {_WIDER.get(attached[name].scheme)!r})"
+            culprits.append(Culprit(name, removed / error, rule))
+    return tuple(sorted(culprits, key=lambda culprit: -culprit.share)[:_CULPRITS])

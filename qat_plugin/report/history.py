@@ -1,0 +1,56 @@
+"""Clip ranges over a fit, in bounded memory and without waiting for the device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat_plugin.numerics.formats import Format
+from qat_plugin.training.quantizer import ActivationQuantizer
+from qat_plugin.training.ranges import Ranges
+
+MOST_POINTS = 64
+Curve = tuple[tuple[int, float, float], ...]  # step, low end, high end
+
+
+class _Point(NamedTuple):
+    step: int
+    codes: dict[str, Format]  # by quantizer
+    qparams: Tensor  # a scale and a zero point for each
+
+
+class History:
+    """Whenever it is full, it drops every other point and takes new ones half as often."""
+
+    def __init__(self) -> None:
+        self.phases: dict[str, tuple[int, int]] = {}  # the first and the last step of each
+        self._points: list[_Point] = []
+        self._every = 1
+
+    @torch.no_grad()
+    def note(self, step: int, ranges: Ranges) -> None:
+        phase = ranges.context.phase.name.lower()
+        begins = phase not in self.phases
+        self.phases[phase] = (step if begins else self.phases[phase][0], step)
+        if self._points and step < self._points[-1].step + self._every and not begins:
+            return
+        codes, values = {}, []
+        for quantizer in ranges.quantizers:
+            scale, zero_point = quantizer.scale, quantizer.zero_point
+            if scale is not None and (quantizer.learned or isinstance(quantizer, ActivationQuantizer)):
+                codes[quantizer.name] = quantizer.codes
+                values += [scale, scale.new_zeros(()) if zero_point is None else zero_point]
+        if len(self._points) == MOST_POINTS:
+            self._points, self._every = self._points[::2], 2 * self._every
+        if values:
+            self._points.append(_Point(step, codes, torch.stack([t.mean() if t.ndim else t for t in values])))
+
+    def curves(self) -> dict[str, Curve]:
+        """By quantizer. One with many scales is shown by their mean."""
+        curves: dict[str, Curve] = {}
+        for step, codes, qparams in self._points:
+            pairs = qparams.nan_to_num(0, 0, 0).view(-1, 2).tolist()
+            for (name, fmt), (scale, zero) in zip(codes.items(), pairs, strict=True):
+                low, high = (float(f"{(end - zero) * scale:.4g}") for end in (fmt.min, fmt.max))
+                curves[name] = (*curves.get(name, ()), (step, low, high))
+        return curves

@@ -1,0 +1,146 @@
+"""The report as HTML with inline SVG. Every text passes `escape` on its way in."""
+
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from qat_plugin.report.history import Curve
+from qat_plugin.report.tally import INSIDE, OUTSIDE
+
+if TYPE_CHECKING:
+    from qat_plugin.report.report import Report, TensorReport
+
+Phases = dict[str, tuple[int, int]]
+_WIDTH, _HEIGHT = 120, 36
+_POOR_DB = 10
+
+
+def document(report: "Report") -> str:
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="color-scheme" content="light dark">'
+        '<meta name="viewport" content="width=device-width"><title>Quantization report</title>'
+        f'<body style="margin:2em">{fragment(report)}</body></html>'
+    )
+
+
+def fragment(report: "Report") -> str:
+    """Its styles reach only its own elements, and it takes its text's colour from the page around it."""
+    style = files("qat_plugin.report").joinpath("page.css").read_text(encoding="utf-8")
+    parts = ["<h1>Quantization report</h1>", _culprits(report), "<h2>The integer model</h2><dl>"]
+    parts += [f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in report.summary()]
+    parts += ["</dl><h2>What stayed float</h2><ul>"]
+    parts += [f"<li>{escape(line)}</li>" for line in str(report.coverage).splitlines()]
+    parts += ["</ul><h2>Layers</h2>", _legend(report.phases), _layers(report)]
+    if report.outputs:
+        rows = ([_name(name), *_cells(it, report.phases)] for name, it in report.outputs.items())
+        parts += ["<h2>Quantized outputs</h2>", _table(["Module", "Output", "Values", "Range by step"], rows)]
+    return f'<div class="qat-report"><style>{style}</style>{"".join(parts)}</div>'
+
+
+def _culprits(report: "Report") -> str:
+    heading = "<h2>Layers that hurt most</h2>"
+    if not report.culprits:
+        found = (
+            "No single layer stands out." if report.fake_quant_against_float else "Not measured; see below."
+        )
+        return f"{heading}<p>{found}</p>"
+    rows = (
+        [
+            _name(it.name),
+            f'<meter value="{it.share:.3f}"></meter> {it.share:.0%}',
+            f"<kbd>{escape(it.rule)}</kbd>",
+        ]
+        for it in report.culprits
+    )
+    return (
+        f"{heading}<p>The share of the output's squared error that goes when one layer alone is left float. "
+        "Paste a rule at the front of <code>QATCallback(rules=[...])</code>, and fit again.</p>"
+        + _table(["Layer", "Share of output error", "Rule"], rows)
+    )
+
+
+def _legend(phases: Phases) -> str:
+    keys = (
+        f'<span><svg width="12" height="12"><rect class="{name}" width="12" height="12"/></svg> '
+        f"{name}: steps {first:,} to {last:,}</span> "
+        for name, (first, last) in phases.items()
+    )
+    return (
+        "<p>Histograms have a logarithmic height. The clip range is shaded, and red values are clipped. "
+        f"Ranges that are observed or learned are drawn over the phases:</p><p>{''.join(keys)}</p>"
+    )
+
+
+def _layers(report: "Report") -> str:
+    rows = (
+        [
+            f"{_name(it.name)}<small>{escape(it.kernel)}</small><small>{it.bytes:,} bytes</small>",
+            *_cells(it.weight, report.phases),
+            *_cells(it.input, report.phases),
+        ]
+        for it in report.layers
+    )
+    plots = ["Values", "Range by step"]
+    return _table(["Layer, kernel and size", "Weight", *plots, "Input", *plots], rows)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Cells are HTML already. A column that is empty throughout is left out."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    head, *body = list(zip(*columns, strict=True)) or [()]
+    lines = "\n".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
+    return f"<table><thead><tr><th>{'</th><th>'.join(head)}</th></tr></thead><tbody>{lines}</tbody></table>"
+
+
+def _name(name: str) -> str:
+    return f"<code>{escape(name or '(model)')}</code>"
+
+
+def _cells(tensor: "TensorReport", phases: Phases) -> list[str]:
+    format, sqnr, clipped = map(escape, tensor.cells())
+    poor = ' class="poor"' if tensor.sqnr_db is not None and tensor.sqnr_db < _POOR_DB else ""
+    measured = sqnr and f"<b{poor}>{sqnr}</b>, {clipped} clipped"
+    return [
+        f"{measured}<small>{format}</small>",
+        _histogram(tensor.histogram),
+        _ranges(tensor.ranges, phases),
+    ]
+
+
+def _histogram(counts: Sequence[int]) -> str:
+    if not any(counts):
+        return ""
+    width, unit = _WIDTH / len(counts), _HEIGHT / math.log1p(max(counts))
+
+    def bars(start: int, stop: int) -> str:
+        tops = (f"V{_HEIGHT - unit * math.log1p(count):.0f}h{width}" for count in counts[start:stop])
+        return f"M{start * width} {_HEIGHT}{''.join(tops)}V{_HEIGHT}z"
+
+    return _svg(
+        f'<rect class="float" x="{OUTSIDE * width}" width="{INSIDE * width}" height="{_HEIGHT}"/>'
+        f'<path class="kept" d="{bars(OUTSIDE, OUTSIDE + INSIDE)}"/>'
+        f'<path class="poor" d="{bars(0, OUTSIDE)}{bars(OUTSIDE + INSIDE, len(counts))}"/>'
+    )
+
+
+def _ranges(curve: Curve, phases: Phases) -> str:
+    if not curve:
+        return ""
+    start, end = min(first for first, _ in phases.values()) - 1, max(last for _, last in phases.values())
+    bottom, top = min(point[1] for point in curve), max(point[2] for point in curve)
+    dx, dy = _WIDTH / (end - start), (_HEIGHT - 6) / (top - bottom or 1)
+    shapes = [
+        f'<rect class="{name}" x="{(first - 1 - start) * dx:.1f}" width="{(last - first + 1) * dx:.1f}" '
+        f'height="{_HEIGHT}"/>'
+        for name, (first, last) in phases.items()
+    ]
+    for side in (1, 2):
+        points = (f"{(it[0] - start) * dx:.1f},{3 + (top - it[side]) * dy:.1f}" for it in curve)
+        shapes.append(f'<polyline points="{" ".join(points)}"/>')
+    return f"{_svg(''.join(shapes))}<small>{curve[-1][1]:.3g} to {curve[-1][2]:.3g}</small>"
+
+
+def _svg(shapes: str) -> str:
+    return f'<svg width="{_WIDTH}" height="{_HEIGHT}">{shapes}</svg>'

@@ -1,0 +1,142 @@
+"""Running one training batch again: in float, fake-quantized, with a layer left out, and in integers."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qat_plugin.report.tally import Tally
+from qat_plugin.training import tree
+from qat_plugin.training.calls import Call, aside, main_output
+from qat_plugin.training.placement import sites
+from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
+from qat_plugin.training.unit import FakeQuantUnit
+
+Precision = Callable[[], AbstractContextManager[Any]]
+# Work is counted and not timed, so that every rank and every rerun makes the same passes.
+_MULTIPLY_ADDS_A_PASS = 4e9
+_FEWEST_TOKENS = 32
+
+
+class Replay:
+    """Making one runs the batch in float, and raises if that cannot be done."""
+
+    def __init__(self, model: nn.Module, sample: Sequence[Call], precision: Precision) -> None:
+        if not sample:
+            raise ValueError("this fit ran no training batch through the model")
+        self.model = model
+        work = sum(unit.multiply_adds for *_, unit in tree.units(model))
+        work += sum(tree.context_of(model).float_products.values())
+        smaller = [_cut(call, _MULTIPLY_ADDS_A_PASS / max(work, 1)) for call in sample]
+        # The integer model is deployed without autocast. But a model may need it, or need its whole batch.
+        *attempts, last = [(calls, it) for calls in (smaller, sample) for it in (nullcontext, precision)]
+        for attempt in (*attempts, last):
+            self.calls, self.precision = attempt
+            try:
+                self.floats = self.outputs(quantize=False)
+                break
+            except Exception:
+                if attempt is last:
+                    raise
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(tensor.shape) for call in self.calls for tensor in _tensors(call)[:1])
+
+    def outputs(self, **switches: Any) -> list[Tensor]:
+        with aside(self.model, **switches):
+            return self._run(self.model)
+
+    def tally_activations(self) -> tuple[dict[Quantizer, Tally], list[Tensor]]:
+        """Also return the fake-quantized model's outputs."""
+        tallies: dict[Quantizer, Tally] = {}
+        bounds = {site.quantizer: site.bounds for _, site in sites(self.model) if site.bounds}
+
+        def probe(quantizer: Quantizer, x: Tensor, result: Tensor, *qparams: Any) -> None:
+            if isinstance(quantizer, ActivationQuantizer) and x.numel():
+                # What the ReLU after a quantizer would cut off anyway is not lost.
+                kept = x.clamp(*bounds[quantizer]) if quantizer in bounds else x
+                tallies.setdefault(quantizer, Tally(quantizer)).add(kept, *qparams)
+
+        return tallies, self.outputs(probe=probe)
+
+    def integer_outputs(self, converted: nn.Module) -> list[Tensor]:
+        with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of slow kernels, which the report names
+            return self._run(converted)
+
+    def error_without(self, units: Sequence[FakeQuantUnit]) -> float:
+        """The squared error of the output while these units' weights and inputs stay float."""
+        with ExitStack() as stack:
+            for unit in units:
+                stack.callback(vars(unit).update, weight_quantizer=unit.weight_quantizer, input=unit.input)
+                unit.weight_quantizer = unit.input = None
+            return float(squared_error(self.floats, self.outputs()))
+
+    def estimate_errors(self, quantizers: set[Quantizer]) -> dict[Quantizer, float]:
+        """Split the output's squared error among quantizers, with one backward pass.
+
+        To first order it is the sum, over quantizers, of the noise that each adds times the gradient there.
+        """
+        seen: list[tuple[Quantizer, Tensor, Tensor, Any]] = []
+
+        def probe(quantizer: Quantizer, x: Tensor, result: Tensor, *qparams: Any) -> None:
+            if quantizer in quantizers:
+                before = x.detach().clone() if isinstance(quantizer, ActivationQuantizer) else x.detach()
+                seen.append((quantizer, before, result.detach(), get_gradient_edge(result.requires_grad_())))
+
+        with aside(self.model, probe=probe), torch.enable_grad():
+            error = squared_error(self.floats, self._run(self.model))
+            gradients = torch.autograd.grad(error / 2, [edge for *_, edge in seen], allow_unused=True)
+        errors: Any = Counter()
+        for (quantizer, before, after, _), gradient in zip(seen, gradients, strict=False):
+            errors[quantizer] += 0 if gradient is None else float((after - before).mul_(gradient).sum())
+        return errors
+
+    def _run(self, model: nn.Module) -> list[Tensor]:
+        device = next(model.parameters(), torch.empty(0)).device
+        with self.precision():
+            outputs = [main_output(call.to(device).on(model)) for call in self.calls]
+        # Masked logits are -inf in every version of the model.
+        return [t.float().cpu().nan_to_num(math.nan, 0, 0) for t in outputs if t is not None]
+
+
+def squared_error(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:
+    if not expected:
+        raise ValueError("the model returns no float tensor beyond a scalar")
+    if [t.shape for t in expected] != [t.shape for t in actual]:
+        raise ValueError("the shape of the output depends on its values")
+    error = torch.stack([(a - b).square().sum() for a, b in zip(expected, actual, strict=True)]).sum()
+    if not error.isfinite():
+        raise ValueError("the output holds NaN")
+    return error
+
+
+def _tensors(call: Call) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
+
+
+def _cut(call: Call, share: float) -> Call:
+    """Keep about this share of a call's work: its first rows, or the first tokens of its first row."""
+    if share >= 1 or not _tensors(call):
+        return call
+    first = _tensors(call)[0]
+    kept = [max(1, int(len(first) * share))]
+    if first.ndim == 2 and not first.is_floating_point():
+        kept.append(max(_FEWEST_TOKENS, int(first.numel() * share)))
+
+    def cut(tensor: Tensor) -> Tensor:
+        for axis, count in enumerate(kept):
+            if tensor.shape[axis : axis + 1] != first.shape[axis : axis + 1]:
+                break
+            tensor = tensor.narrow(axis, 0, min(count, first.shape[axis]))
+        return tensor
+
+    return Call(call.name, *tree_map_only(Tensor, cut, (call.args, call.kwargs)))
