@@ -61,8 +61,8 @@ def run(
     models["integer"] = _measure(config, bench, qat.quantized_model)
     results |= {"status": "complete", "models": models}
     _record(config, folder, results)
-    if config.onnx:
-        export_onnx(trained, folder / "model.onnx", measure.forward_inputs(trained, bench.batch))
+    if config.onnx and (inputs := measure.forward_inputs(trained, bench.batch)):
+        export_onnx(trained, folder / "model.onnx", inputs)
     return results
 
 
