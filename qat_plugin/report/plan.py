@@ -9,7 +9,10 @@ from torch import nn
 from qat_plugin.report.text import table
 from qat_plugin.training import tree
 from qat_plugin.training.context import Context
+from qat_plugin.training.folding import is_foldable
+from qat_plugin.training.layers import kind_of
 from qat_plugin.training.quantizer import Quantizer
+from qat_plugin.training.sites import Site
 from qat_plugin.training.unit import FakeQuantUnit
 
 
@@ -20,14 +23,13 @@ class Coverage:
     weights: float  # as a share of the values in all its parameters
     multiply_adds: float | None  # as a share of those in the recorded step
     float_layers: dict[str, str]  # with the reason for each
-    float_products: dict[str, int]  # multiply-adds outside any QAT layer, by module and function
+    float_products: dict[str, int]  # multiply-adds outside any layer, by module and function
 
     def __str__(self) -> str:
         lines = [f"{name or '(model)'} stays float: {reason}" for name, reason in self.float_layers.items()]
         for where, count in self.float_products.items():
             module, _, function = where.rpartition(":")
-            if module not in self.float_layers and count:
-                lines.append(f"{function} in {module or '(model)'} stays float: {count:,} multiply-adds")
+            lines.append(f"{function} in {module or '(model)'} stays float: {count:,} multiply-adds")
         products = "" if self.multiply_adds is None else f" and {self.multiply_adds:.1%} of the multiply-adds"
         return "\n".join([*lines, f"Quantized: {self.weights:.1%} of the weights{products}."])
 
@@ -42,12 +44,39 @@ def coverage(model: nn.Module) -> Coverage:
     }
     quantized = sum(unit.multiply_adds for _, unit in units)
     total = sum(unit.multiply_adds for *_, unit in tree.units(model)) + sum(context.float_products.values())
+    reasons = {name: it.float_reason for name, _, it in tree.attachments(model) if it.float_reason}
+    modules = tree.named_modules(model)
+    listed = {name for name in reasons if kind_of(modules[name])}
     return Coverage(
         weights=min(1.0, sum(sizes.values()) / max(1, sum(p.numel() for p in model.parameters()))),
         multiply_adds=quantized / total if total else None,
-        float_layers={name: it.float_reason for name, _, it in tree.attachments(model) if it.float_reason},
-        float_products=context.float_products,
+        float_layers=reasons | (_unfolded_norms(model) if context.planned else {}),
+        float_products={
+            where: count
+            for where, count in context.float_products.items()
+            if count and where.rpartition(":")[0] not in listed
+        },
     )
+
+
+def _unfolded_norms(model: nn.Module) -> dict[str, str]:
+    """Why each BatchNorm that conversion keeps is not folded, unless a rule asked for that."""
+    folded = {unit.norm for *_, unit in tree.units(model)}
+    reasons = {}
+    for name, module in tree.named_modules(model).items():
+        # By name, since the frozen ones of torchvision and timm have no common base.
+        is_norm = any("BatchNorm" in cls.__name__ for cls in type(module).__mro__)
+        if not is_norm or module in folded or getattr(tree.attachment(module), "excluded", False):
+            continue
+        if getattr(module, "running_mean", None) is None:
+            reasons[name] = "not folded, as it has no running statistics"
+        elif not is_foldable(module):
+            reasons[name] = "not folded, as it has a forward of its own"
+        else:
+            reasons[name] = (
+                "not folded, as in the first step it was not the sole reader of an integer product"
+            )
+    return reasons
 
 
 def describe_plan(model: nn.Module) -> str:
@@ -59,9 +88,11 @@ def describe_plan(model: nn.Module) -> str:
             formats = describe_format(unit.weight_quantizer), describe_input(unit)
             rows.append([tree.unit_name(name, key) or "(model)", *formats, _notes(layer, unit, names)])
         if attached.output is not None:
-            rows.append([name or "(model)", "", "", f"output {describe_format(attached.output.quantizer)}"])
+            rows.append([name or "(model)", "", "", _describe_output(name, attached.output)])
     heading = f"Quantization plan for the engine {context.limits.engine}"
-    return "\n".join([heading, table(["Layer", "Weight", "Input", "Notes"], rows), *context.notes, str(coverage(model))])
+    return "\n".join(
+        [heading, table(["Layer", "Weight", "Input", "Notes"], rows), *context.notes, str(coverage(model))]
+    )
 
 
 def describe_format(quantizer: Quantizer | None) -> str:
@@ -73,8 +104,13 @@ def describe_format(quantizer: Quantizer | None) -> str:
 
 def describe_input(unit: FakeQuantUnit) -> str:
     if unit.input is not None and not unit.input.quantizer.ready:
-        return "float: no training batch gave it a range"
+        return "float: no training batch has given it a range"
     return describe_format(unit.input.quantizer if unit.input else None)
+
+
+def _describe_output(module: str, site: Site) -> str:
+    shared = "" if site.quantizer.name == f"{module}:output" else f", range of {site.quantizer.name}"
+    return f"output {describe_format(site.quantizer)}{shared}"
 
 
 def _notes(layer: Any, unit: FakeQuantUnit, names: dict[nn.Module, str]) -> str:

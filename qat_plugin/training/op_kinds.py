@@ -10,20 +10,24 @@ from typing import Any
 
 _NAMES = {
     # Rearrange or pick values, possibly as a view of the same memory.
-    "view": "view reshape flatten unflatten permute transpose squeeze unsqueeze getitem contiguous chunk split",
+    "view": "view reshape flatten unflatten permute transpose squeeze unsqueeze getitem "
+    "contiguous chunk split",
     # Pick values into new memory; zero padding is on every grid.
     "copy": "pad interpolate",
     "max_pool": "max_pool1d max_pool2d max_pool3d",
     "cat": "cat concat concatenate",
     "clamp": "relu relu6 hardtanh",
     "add": "add iadd radd",
-    "average": "mean avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
+    "average": "mean avg_pool1d avg_pool2d avg_pool3d "
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
     "dropout": "dropout dropout1d dropout2d dropout3d",
     "sigmoid": "sigmoid hardsigmoid",
     "tanh": "tanh",
     "layer_norm": "layer_norm rms_norm",
-    "product": "linear matmul rmatmul mm bmm addmm baddbmm einsum scaled_dot_product_attention embedding "
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d multi_head_attention_forward",
+    "product": "linear matmul rmatmul mm bmm addmm baddbmm einsum tensordot bilinear "
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
+    "scaled_dot_product_attention multi_head_attention_forward "
+    "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell",
     "metadata": "shape size dim ndim numel len dtype device layout is_floating_point requires_grad grad_fn "
     "is_cuda is_cpu is_meta is_nested is_sparse is_quantized is_inference version",
 }

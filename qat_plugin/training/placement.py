@@ -23,7 +23,7 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
     for name, layer, _ in list(tree.units(model)):
         if name in borrowed:
             reader = repr(borrowed[name]) if borrowed[name] else "the model"
-            leave_float(layer, f"{reader} multiplies by its weight directly")
+            leave_float(layer, f"{reader} computes with its weight directly")
 
     plan = make_plan(records, _facts(model, context))
     multiply_adds = sum((record.multiply_adds for record in records), Counter[str]())

@@ -94,12 +94,14 @@ def _choose_for(
     excluded = scheme == Scheme(None, None)
     kind = kind_of(module)
     own: list[Tensor] = [p for p in module._parameters.values() if p is not None]
-    if kind is None and not any(p.ndim > 1 for p in own if not nn.parameter.is_lazy(p)):
+    matrices = [repr(key) for key, p in module.named_parameters(recurse=False) if _is_matrix(p)]
+    if kind is None and not matrices:
         return Choice(excluded=excluded)
     if excluded:
         return Choice(float_reason=f"rule {rule.pattern!r}" if rule else "the scheme", excluded=True)
     if kind is None:
-        return Choice(float_reason=f"{type(module).__name__} is no known layer; register_layer declares one")
+        unknown = f"{type(module).__name__} is no known layer; register_layer declares one"
+        return Choice(float_reason=f"only its own {', '.join(matrices)}, as {unknown}")
     if any(map(nn.parameter.is_lazy, own)):
         raise ValueError(f"The lazy layer {name!r} has no weight yet. Run one batch through the model first.")
     if obstacle := kind.obstacle(module):
@@ -108,3 +110,8 @@ def _choose_for(
         return Choice(float_reason="the scheme leaves weights in float")
     limits.check(scheme)
     return Choice(scheme)
+
+
+def _is_matrix(parameter: Tensor) -> bool:
+    """A gain of shape [channels, 1, 1] is none."""
+    return not nn.parameter.is_lazy(parameter) and sum(size > 1 for size in parameter.shape) > 1

@@ -1,6 +1,5 @@
 """Watching one real step to learn how data flows between a model's layers."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from qat_plugin.config.rules import lineage
-from qat_plugin.training import op_kinds
+from qat_plugin.training import multiply_adds, op_kinds
+from qat_plugin.training.borrowing import Borrowing
 from qat_plugin.training.folding import is_foldable
 from qat_plugin.training.observers import thin
 from qat_plugin.training.tree import attachment, context_of, named_modules, units
@@ -43,7 +43,7 @@ class Record:
     nodes: list[Node] = field(default_factory=list)
     returns: list[tuple[str, int]] = field(default_factory=list)  # a module and a value made inside it
     calls: Counter[str] = field(default_factory=Counter)
-    borrowed: dict[str, str] = field(default_factory=dict)  # a unit, and who multiplies by its weight
+    borrowed: dict[str, str] = field(default_factory=dict)  # a unit, and who else computes with its weight
     multiply_adds: Counter[str] = field(default_factory=Counter)  # by unit
     float_products: Counter[str] = field(default_factory=Counter)  # by module and function
 
@@ -58,30 +58,34 @@ class Recorder(TorchFunctionMode):
         self._stack: list[tuple[str, int]] = []
         self._hidden = 0
         self._names = {unit: name for name, _, unit in units(model)}
-        self._weights = WeakTensorKeyDictionary()
-        for name, layer, unit in units(model):
-            if (weight := layer._parameters.get(unit.slot.weight)) is not None:
-                self._weights.setdefault(weight, []).append(name)
+        self._borrowing = Borrowing(model, self.record.borrowed)
+        self._hidden_products: list[int] = []  # their multiply-adds, since a layer began
         self._modules = named_modules(model)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self._hide() as visible:  # backward() gets here too, and may run modules again
             result = func(*args, **kwargs)
-            if visible:
-                self._note_op(func, args, kwargs, result)
+            kind = op_kinds.kind_of(func, args, kwargs)
+            if kind == "product":
+                self._note_product(op_kinds.name_of(func), args, _floats((args, kwargs)), result, visible)
+            if visible and kind != "metadata":
+                self._note_op(func, kind, args, kwargs, result)
         return result
 
     def layer(self, unit: Any, run: Callable[[], Any], x: Any) -> Any:
         """Run a unit, and note it as one node."""
         with self._hide() as visible:
+            begin = len(self._hidden_products)
             result = run()
             if visible and unit in self._names:
                 name, outputs = self._names[unit], _floats(result)
                 first = bool(outputs) and outputs[0].ndim + (unit.slot.input_axis or 0) == 1
+                self._borrowing.note_data(self._where, _floats(x))
                 self._add("layer", _floats(x), outputs, name=name, channels_first=first)
-                if outputs and unit.slot.input_axis is not None:
-                    self.record.multiply_adds[name] += outputs[0].numel() * math.prod(unit.shape[1:])
+                # Before a unit's own product come those that make its weight, which deployment does not run.
+                products = self._hidden_products[begin:]
+                self.record.multiply_adds[name] += sum(products[-1:] if unit.slot.op else products)
         return result
 
     def watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
@@ -103,18 +107,25 @@ class Recorder(TorchFunctionMode):
         stack.callback(module.register_forward_pre_hook(enter).remove)
         stack.callback(module.register_forward_hook(leave, prepend=True, always_call=True).remove)
 
-    def _note_op(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        kind = op_kinds.kind_of(func, args, kwargs)
-        if kind == "metadata":
+    @property
+    def _where(self) -> str:
+        return self._stack[-1][0] if self._stack else ""
+
+    def _note_product(self, name: str, args: Any, tensors: list[Tensor], result: Any, visible: bool) -> None:
+        count = sum(multiply_adds.count(name, args, tensors, output) for output in _floats(result)[:1])
+        if not visible:
+            self._hidden_products.append(count)
+        elif self._stack or any(t in self._values for t in tensors):
+            self.record.float_products[f"{self._where}:{name}"] += count
+
+    def _note_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name, module, tensors = op_kinds.name_of(func), self._modules[self._where], _floats((args, kwargs))
+        outputs = _floats(args[0] if name == "setitem" else result)
+        if name == "batch_norm" and is_foldable(module):
+            self._add("norm", tensors[:1], outputs, name=self._where)
             return
-        tensors = _floats((args, kwargs))
-        outputs = _floats(args[0] if op_kinds.name_of(func) == "setitem" else result)
-        where = self._stack[-1][0] if self._stack else ""
-        if op_kinds.name_of(func) == "batch_norm" and is_foldable(self._modules[where]):
-            self._add("norm", tensors[:1], outputs, name=where)
-            return
-        self._note_weights(func, kind, tensors, outputs)
         inputs = [t for t in tensors if t in self._values]
+        self._borrowing.note_op(name, self._where, module, tensors, outputs, on_data=bool(inputs))
         if not inputs:
             return
         plain_add = len(tensors) == 2 and tensors[0].shape == tensors[1].shape and "alpha" not in kwargs
@@ -122,26 +133,6 @@ class Recorder(TorchFunctionMode):
             kind = "other"
         bounds = op_kinds.clamp_bounds(func, args, kwargs) if kind == "clamp" else None
         self._add(kind, inputs, outputs, bounds=bounds)
-
-    def _note_weights(self, func: Any, kind: str, tensors: list[Tensor], outputs: list[Tensor]) -> None:
-        """Find products that no QAT layer computes, and layers whose weight such a product reads."""
-        owners = [name for t in tensors for name in self._weights.get(t, ())]
-        if kind == "product" and outputs and (self._stack or any(t in self._values for t in tensors)):
-            where = self._stack[-1][0] if self._stack else ""
-            name = op_kinds.name_of(func)
-            self.record.float_products[f"{where}:{name}"] += _multiply_adds(name, tensors, outputs[0])
-            # A float layer that is tied to a quantized one has its own use of the weight.
-            tied = {
-                name
-                for own in self._modules[where]._parameters.values()
-                if own is not None
-                for name in self._weights.get(own, ())
-            }
-            self.record.borrowed.update({name: where for name in owners if name not in tied})
-        elif (
-            owners and len(tensors) == 1 and outputs and outputs[0].ndim > 1 and outputs[0] is not tensors[0]
-        ):
-            self._weights[outputs[0]] = owners  # a transpose, slice or cast of the weight
 
     def _note_return(self, name: str, module: nn.Module, output: Any, first_value: int) -> None:
         self.record.calls[name] += 1
@@ -153,6 +144,8 @@ class Recorder(TorchFunctionMode):
                     torch.cat([thin(flat, 2**14), torch.stack(flat.aminmax())])
                 )
         if not self._stack and module._modules and not getattr(attachment(module), "units", None):
+            if attachment(module) is not None:
+                self._borrowing.note_data(name, _floats(output))
             self._add("output", _floats(output), [])
 
     def _add(self, kind: str, inputs: list[Tensor], outputs: list[Tensor], **details: Any) -> None:
@@ -208,17 +201,3 @@ def _kind_of_module(module: nn.Module) -> str | None:
 
 def _floats(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-
-
-def _multiply_adds(name: str, tensors: list[Tensor], output: Tensor) -> int:
-    if name == "embedding" or len(tensors) < 2:
-        return 0
-    if name == "scaled_dot_product_attention":
-        query, key, value = tensors[:3]
-        return query.numel() // query.shape[-1] * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-    if name.startswith("conv"):
-        return (tensors[0] if "transpose" in name else output).numel() * math.prod(tensors[1].shape[1:])
-    if name == "einsum":  # exact without batch indices, else an upper bound
-        return int(math.sqrt(tensors[0].numel() * tensors[1].numel() * output.numel()))
-    left = tensors[1] if name in ("addmm", "baddbmm", "rmatmul") else tensors[0]
-    return output.numel() * left.shape[-1]

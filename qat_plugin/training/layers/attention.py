@@ -55,7 +55,9 @@ class Attention(Layer):
         q, k, v = (
             x[None] if not batched else x if self.batch_first else x.transpose(0, 1) for x in projected
         )
-        mask = _merged_mask(attn_mask, key_padding_mask, q, self.num_heads)
+        # As torch does, trust the hint wherever the fused kernel can use it.
+        is_causal = is_causal and key_padding_mask is None and not need_weights
+        mask = None if is_causal else _merged_mask(attn_mask, key_padding_mask, q, k, self.num_heads)
         extras = [] if self.bias_k is None else [(self.bias_k, self.bias_v)]
         if self.add_zero_attn:
             extras.append((k.new_zeros(1, 1, self.embed_dim),) * 2)
@@ -71,7 +73,7 @@ class Attention(Layer):
             result = weights @ v
             weights = weights.mean(1) if average_attn_weights else weights
         else:
-            result = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+            result = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)
         result = result.transpose(1, 2).flatten(2)
         if not batched:
             return self.out_proj(result[0]), None if weights is None else weights[0]
@@ -79,7 +81,7 @@ class Attention(Layer):
 
 
 def avoid_fused_paths(containers: Iterable[nn.Module]) -> None:
-    """In eval without gradients, torch's encoder layers call none of their children, and so would run float."""
+    """In eval without gradients, torch's encoder layers call none of their children: they would run float."""
     for module in containers:
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
@@ -96,14 +98,16 @@ def _nothing(module: nn.Module, args: Any) -> None:
 
 
 def _merged_mask(
-    attn_mask: Tensor | None, padding_mask: Tensor | None, q: Tensor, heads: int
+    attn_mask: Tensor | None, padding_mask: Tensor | None, q: Tensor, k: Tensor, heads: int
 ) -> Tensor | None:
     """One additive mask that broadcasts to [batch, heads, queries, keys]."""
-    masks = []
+    (batch, queries), keys, masks = q.shape[:2], k.shape[1], []
     if attn_mask is not None:
+        _check_shape("attn_mask", attn_mask, (batch * heads, queries, keys), 2)
         masks.append(attn_mask[None, None] if attn_mask.ndim == 2 else attn_mask.unflatten(0, (-1, heads)))
     if padding_mask is not None:
-        masks.append(padding_mask.reshape(q.shape[0], 1, 1, -1))
+        _check_shape("key_padding_mask", padding_mask, (batch, keys), 1)
+        masks.append(padding_mask.reshape(batch, 1, 1, keys))
     masks = [
         mask.to(q.dtype)
         if mask.is_floating_point()
@@ -111,3 +115,10 @@ def _merged_mask(
         for mask in masks
     ]
     return sum(masks[1:], masks[0]) if masks else None
+
+
+def _check_shape(name: str, mask: Tensor, shape: tuple[int, ...], fewest_dims: int) -> None:
+    """A mask that happens to broadcast or reshape would hide the wrong keys."""
+    expected = shape[-max(mask.ndim, fewest_dims) :]
+    if mask.shape != expected:
+        raise RuntimeError(f"{name} has the shape {tuple(mask.shape)}; these inputs need {expected}.")

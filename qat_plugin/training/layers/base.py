@@ -13,8 +13,8 @@ from qat_plugin.training.tree import Attachment
 class Layer(nn.Module):
     """A mixin that reroutes one kind of layer through its units.
 
-    The same forward serves training and deployment: only the units differ. Each unit offers
-    `unit(layer, x)` for the whole product, and `unit.weight(layer)` and `unit.quantize_input(x)` for its parts.
+    The same forward serves training and deployment: only the units differ. Each unit offers `unit(layer, x)`
+    for the whole product, and `unit.weight(layer)` and `unit.quantize_input(x)` for its parts.
     """
 
     _qat: Attachment
@@ -70,7 +70,7 @@ def swap_class(module: nn.Module, mixins: tuple[type, ...]) -> None:
 
 
 def rebase(module: nn.Module, base: type[nn.Module]) -> type[nn.Module]:
-    """Put the classes that parametrizations and FSDP made for `module` on top of `base`: torch expects them there."""
+    """Put the classes that parametrizations and FSDP added on top of `base`, where torch expects them."""
     for cls in reversed(type(module).__mro__):
         if _is_added_by_torch(cls) and issubclass(cls, nn.Module):
             bases = tuple(base if issubclass(parent, nn.Module) else parent for parent in cls.__bases__)

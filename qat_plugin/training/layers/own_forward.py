@@ -1,4 +1,4 @@
-"""Layers whose own code does the multiplying: it runs as it is, on quantized weights and a quantized input."""
+"""Layers whose own code does the multiplying: it runs as it is, on quantized weights and input."""
 
 import inspect
 from typing import Any
@@ -59,8 +59,8 @@ class OwnForward(Layer):
             if float_class(module) not in _registered:
                 return f"its {slot.weight!r} is no matrix"
             raise ValueError(
-                f"{type(module).__name__} has no weight {slot.weight!r} of two dimensions or more, with an axis "
-                f"{slot.channel_axis}. Correct the call of register_layer."
+                f"{type(module).__name__} has no weight {slot.weight!r} of two dimensions or more, "
+                f"with an axis {slot.channel_axis}. Correct the call of register_layer."
             )
         return None
 
@@ -96,7 +96,7 @@ class OwnForward(Layer):
         return result
 
     def twin(self, weights: dict[str, Tensor]) -> Any:
-        """A float layer that shares all but these weights, so that other threads never see them swapped in."""
+        """A float layer that shares all but these weights, so that no other thread sees them swapped in."""
         twin = object.__new__(self.float_class)
         derived = {
             name: getattr(self, name)
@@ -108,7 +108,9 @@ class OwnForward(Layer):
 
 
 class Recurrent(OwnForward):
-    """RNN, LSTM, GRU and their cells: weights only, since the state between steps never leaves torch's kernel."""
+    """RNN, LSTM, GRU and their cells: weights only, as the state between steps stays in torch's kernel."""
+
+    note = "weight only"
 
     @classmethod
     def accepts(cls, module: nn.Module) -> bool:
