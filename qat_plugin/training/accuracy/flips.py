@@ -36,14 +36,12 @@ class FlipTracker:
                 quantize(weight[rows], *qparams, quantizer.codes, quantizer.tiling).float()
             )
 
+    def forget(self) -> None:
+        """Call this on a step that is not noted, or later shares would describe old steps."""
+        self._codes.clear()
+
     def shares(self) -> dict[str, float]:
-        """By layer, the share of weights whose code went both up and down in the last steps."""
-        steps = {
-            name: torch.stack(list(codes)).diff(dim=0)
-            for name, codes in self._codes.items()
-            if len(codes) > 2
-        }
-        return {
-            name: float(((step > 0).any(0) & (step < 0).any(0)).float().mean())
-            for name, step in steps.items()
-        }
+        """By layer, the share of weights whose code went both up and down in the last `WINDOW` steps."""
+        full = {name: codes for name, codes in self._codes.items() if len(codes) == WINDOW}
+        moves = {name: torch.stack(list(codes)).diff(dim=0) for name, codes in full.items()}
+        return {name: float(((it > 0).any(0) & (it < 0).any(0)).float().mean()) for name, it in moves.items()}

@@ -105,4 +105,6 @@ def _output(model: nn.Module, batch: Any) -> Tensor:
         raise ValueError(
             "suggest_rules compares outputs, but forward returned no float tensor beyond a scalar."
         )
+    if not output.isfinite().all():
+        raise ValueError("suggest_rules compares outputs, but one holds inf or NaN. Check the batches.")
     return output.float()
