@@ -45,7 +45,8 @@ class Run:
         self._flips = FlipTracker(self.module)
         self.history = History()
         self._clock = Clock(trainer, self.context, schedule, batch_idx)
-        self._norms = list(norms.find(self.module).values())
+        # With nothing quantized, training goes exactly as it would without the plugin.
+        self._norms = list(norms.find(self.module).values()) if any(tree.units(self.module)) else []
         self._entered: tuple[Phase, int] | None = None
         self._ranges = Ranges(self.module, distributed.reducer(trainer, "MAX"))
         if all(quantizer.dynamic for quantizer in self._ranges.activations):
