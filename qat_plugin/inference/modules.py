@@ -16,7 +16,7 @@ from qat_plugin.numerics.tiling import Tiling
 
 
 class FoldedNorm(Frozen):
-    """What is left of a BatchNorm. It folds into its own layer's kernel, and scales anything else in float."""
+    """What is left of a BatchNorm. It folds into its layer's kernel, and scales anything else in float."""
 
     gain: Tensor
     shift: Tensor
