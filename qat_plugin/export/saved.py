@@ -20,10 +20,10 @@ from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
 from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
 from qat_plugin.inference.unit import IntegerUnit
 from qat_plugin.training import tree
+from qat_plugin.training.compatibility import check_version, damage_reported
 from qat_plugin.training.folding import is_foldable
 from qat_plugin.training.layers import kind_of
 from qat_plugin.training.slots import Slot
-from qat_plugin.training.snapshot import check_version, damage_reported
 from qat_plugin.training.swapping import evaluating
 
 VERSION = 1

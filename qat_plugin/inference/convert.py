@@ -46,13 +46,13 @@ def _parts(model: nn.Module, engine: str) -> Parts:
     parts = Parts(engine)
     names = {module: name for name, module in tree.named_modules(model).items()}
     ties: dict[Any, PackedWeight] = {}
+    for module in model.modules():
+        refresh_weights(module)
     for name, layer, attached in tree.attachments(model):
         if attached.float_reason is not None:
             parts.float_reasons[name] = attached.float_reason
         if attached.output is not None and (qparams := _qparams(attached.output.quantizer)):
             parts.outputs[name] = (attached.output.quantizer.spec, OutputQuantizer.encode(*qparams))
-        if attached.units:
-            refresh_weights(layer)
         for key, unit in attached.units.items():
             integer = parts.units.setdefault(name, {})[key] = IntegerUnit(
                 tree.unit_name(name, key),

@@ -1,25 +1,18 @@
-"""Quantizer state in Lightning's checkpoints, under its own key: each is a valid float checkpoint too."""
+"""From a Lightning checkpoint to the fake-quantized module, without a Trainer."""
 
 import os
-import pickle
-import zipfile
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-import fsspec
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
+from qat_plugin.lightning import hooks
+from qat_plugin.lightning.reading import Checkpoint, phase_of, read_checkpoint
 from qat_plugin.training import snapshot, tree
 from qat_plugin.training.context import Context
 from qat_plugin.training.ranges import Ranges
-from qat_plugin.training.snapshot import KEY
-
-if TYPE_CHECKING:
-    from qat_plugin.lightning.setup import Setup
 
 Model = TypeVar("Model", bound=nn.Module)
-Checkpoint = dict[str, Any]
 
 
 def load_checkpoint(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -27,135 +20,49 @@ def load_checkpoint(model: Model, path: str | os.PathLike[str]) -> Model:
 
     The checkpoint names its own scheme and rules. Nothing in it is imported or run.
     """
-    checkpoint = read(path)
-    if not began_quantizing(checkpoint):
+    checkpoint = read_checkpoint(path)
+    if phase_of(checkpoint) == Phase.FLOAT:
         raise ValueError(
             f"{os.fspath(path)} holds no trained quantizers: it was saved without QATCallback, or before the "
             "schedule's start. Load it with load_from_checkpoint, or resume it with QATCallback."
         )
-    if hasattr(model, "configure_model"):
+    unbuilt = _by_plain_name(checkpoint.get("state_dict", {})).keys() - _by_plain_name(model.state_dict())
+    if unbuilt and hasattr(model, "configure_model"):
         model.configure_model()  # type: ignore[operator]
+    hooks.call_own(model, "on_load_checkpoint", checkpoint)
     load(model, checkpoint)
     return model
 
 
 def load(model: nn.Module, checkpoint: Checkpoint) -> None:
-    keys = {tree.plain_name(key): key for key in model.state_dict()}
-    saved = {tree.plain_name(key): tensor for key, tensor in checkpoint["state_dict"].items()}
-    # Checked first, so that a misfit leaves the model as it was.
-    if getattr(model, "strict_loading", True) and (difference := sorted(keys.keys() ^ saved.keys())):
-        owner = "model" if difference[0] in keys else "checkpoint"
-        raise ValueError(
-            f"The checkpoint does not fit this model: only the {owner} has {difference[0]!r}"
-            f" ({len(difference)} keys differ). Pass the model that was trained."
-        )
-    snapshot.restore(model, checkpoint[KEY])
+    """Put in the weights and the quantizer state. A checkpoint that does not fit changes nothing."""
+    own, saved = model.state_dict(), _by_plain_name(checkpoint.get("state_dict", {}))
+    _check_weights(_by_plain_name(own), saved, getattr(model, "strict_loading", True))
+    snapshot.restore(model, checkpoint[snapshot.KEY])
     context: Context = tree.context_of(model)
     in_trainer, context.in_trainer = context.in_trainer, True
-    model.load_state_dict({keys[key]: saved[key] for key in keys.keys() & saved.keys()}, strict=False)
+    model.load_state_dict(
+        {k: saved[name] for k in own if (name := tree.plain_name(k)) in saved}, strict=False
+    )
     context.in_trainer = in_trainer
     Ranges(model).end_calibration()
-    keep_state(model, None)
+    hooks.install(model)
 
 
-def read(path: str | os.PathLike[str]) -> Checkpoint:
-    with fsspec.open(os.fspath(path), "rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(
-                f"{os.fspath(path)} is truncated, or is no checkpoint. Use an earlier one, or copy it again."
-            )
-        file.seek(0)
-        # Hyperparameters may hold any object. They are not needed, so each class gets a harmless stand-in.
-        stand_ins = [(_StandIn, name) for name in torch.serialization.get_unsafe_globals_in_checkpoint(file)]
-        file.seek(0)
-        try:
-            with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
-                return torch.load(file, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError) as error:
-            raise ValueError(
-                f"{os.fspath(path)} is damaged, or holds objects that cannot be read without running their code. "
-                "If you trust it, pass it to the Trainer as ckpt_path with weights_only=False."
-            ) from error
+def _by_plain_name(state: dict[str, Any]) -> dict[str, Any]:
+    return {tree.plain_name(key): value for key, value in state.items()}
 
 
-def began_quantizing(checkpoint: Checkpoint, phase: Phase = Phase.CALIBRATE) -> bool:
-    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
-        return False
-    snapshot.check_version(checkpoint[KEY], snapshot.VERSION, "checkpoint's quantizer state")
-    with snapshot.damage_reported("The checkpoint's quantizer state"):
-        return Phase[checkpoint[KEY]["phase"]] >= phase
-
-
-def keep_state(module: nn.Module, setup: "Setup | None") -> None:
-    """Extend the module's own checkpoint hooks: weights-only checkpoints skip those of callbacks."""
-    hooks = _hooks(module)
-    if hooks is None and hasattr(module, "on_save_checkpoint"):
-        hooks = _Hooks(module)
-        vars(module).update(on_save_checkpoint=hooks.save, on_load_checkpoint=hooks.load)
-    if hooks is not None and setup is not None:
-        hooks.setup = setup
-
-
-def release(module: nn.Module) -> None:
-    """End a Trainer's hold. The hooks stay, so that a later `save_checkpoint` keeps the scales."""
-    if (hooks := _hooks(module)) is not None:
-        hooks.setup = None
-    if tree.is_prepared(module):
-        tree.context_of(module).in_trainer = False
-
-
-def _hooks(module: nn.Module) -> "_Hooks | None":
-    owner = getattr(vars(module).get("on_save_checkpoint"), "__self__", None)
-    return owner if isinstance(owner, _Hooks) else None
-
-
-class _Hooks:
-    def __init__(self, module: Any) -> None:
-        self.module = module
-        self.setup: Setup | None = None
-        self.patched = {
-            key: vars(module)[key]
-            for key in ("on_save_checkpoint", "on_load_checkpoint")
-            if key in vars(module)
-        }
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        if tree.is_prepared(self.module):
-            checkpoint[KEY] = snapshot.take(self.module)
-            # An averaging callback may have put in the state_dict of its own, older copy of the model.
-            for name, metadata in getattr(checkpoint["state_dict"], "_metadata", {}).items():
-                metadata.pop(KEY, None)
-                metadata.update({} if name else {KEY: checkpoint[KEY]})
-        self._call_own("on_save_checkpoint", checkpoint)
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        self._call_own("on_load_checkpoint", checkpoint)
-        module, began = self.module, began_quantizing(checkpoint)
-        if began and self.setup is not None:
-            with snapshot.damage_reported("The checkpoint's quantizer state"):
-                snapshot.check_fits(module, checkpoint[KEY])
-                self.setup.check(module, checkpoint[KEY])
-        for metadata in getattr(checkpoint.get("state_dict"), "_metadata", {}).values():
-            metadata.pop(KEY, None)
-        if began:
-            snapshot.restore(module, checkpoint[KEY])
-        elif tree.is_prepared(module):
-            snapshot.reset(module)
-        elif KEY in checkpoint and self.setup is not None:
-            self.setup.prepare(module)
-        if tree.is_prepared(module):
-            context: Context = tree.context_of(module)
-            context.origin = snapshot.origin_in(checkpoint[KEY]) if KEY in checkpoint else None
-            context.quantize, context.in_trainer = context.phase >= Phase.FAKE_QUANT, True
-
-    def _call_own(self, name: str, checkpoint: Checkpoint) -> None:
-        own = self.patched.get(name) or getattr(type(self.module), name).__get__(self.module)
-        own(checkpoint)
-
-
-class _StandIn:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
+def _check_weights(own: dict[str, Any], saved: dict[str, Any], strict: bool) -> None:
+    for key in {**own, **saved}:
+        here, there = own.get(key), saved.get(key)
+        shaped = all(isinstance(t, Tensor) and not nn.parameter.is_lazy(t) for t in (here, there))
+        if strict and not (key in own and key in saved):
+            difference = f"only the {'model' if key in own else 'checkpoint'} has {key!r}"
+        elif shaped and own[key].shape != saved[key].shape:
+            difference = f"its {key!r} has the shape {tuple(saved[key].shape)}, not {tuple(own[key].shape)}"
+        else:
+            continue
+        raise ValueError(
+            f"The checkpoint does not fit this model: {difference}. Pass the model that was trained."
+        )

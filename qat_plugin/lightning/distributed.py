@@ -25,11 +25,17 @@ def check_strategy(trainer: Trainer) -> None:
             f"QATCallback cannot keep its scales right under {name}. Use one device, DDP, or "
             "ModelParallelStrategy with fully_shard (FSDP2)."
         )
-    if "ModelParallelStrategy" in names and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:  # type: ignore[attr-defined]
-        raise ValueError(
-            f"QATCallback cannot quantize layers that {name} splits by tensor parallelism. "
-            "Set tensor_parallel_size=1, and shard with fully_shard (FSDP2)."
-        )
+
+
+def check_layers(trainer: Trainer) -> None:
+    """Refuse tensor parallelism, which shows in the hooks that it puts on the layers that it splits."""
+    for name, module in trainer.lightning_module.named_modules():
+        origins = (getattr(hook, "__module__", None) or "" for hook in module._forward_hooks.values())
+        if any(origin.startswith("torch.distributed.tensor") for origin in origins):
+            raise ValueError(
+                f"QATCallback cannot work with tensor parallelism, and {type(trainer.strategy).__name__} "
+                f"splits {name!r} that way. Set tensor_parallel_size=1, and shard with fully_shard (FSDP2)."
+            )
 
 
 def reducer(trainer: Trainer, op: str) -> Reduce | None:

@@ -1,6 +1,5 @@
 """What the callback was asked for, and holding a module to it."""
 
-import sys
 from dataclasses import dataclass
 
 from torch import nn
@@ -9,8 +8,7 @@ from qat_plugin.config.engines import Limits
 from qat_plugin.config.rules import Rule
 from qat_plugin.config.schedule import Phase
 from qat_plugin.config.specs import Scheme
-from qat_plugin.lightning import spawn
-from qat_plugin.training import snapshot, tree
+from qat_plugin.training import compatibility, snapshot, tree
 from qat_plugin.training.context import Context
 from qat_plugin.training.prepare import choose, prepare_for
 
@@ -33,13 +31,4 @@ class Setup:
 
     def check(self, module: nn.Module, state: snapshot.Snapshot) -> None:
         asked = choose(module, self.scheme, self.rules, self.limits)
-        snapshot.check_same_schemes(state, asked, self.limits.seven_bit_weights)
-
-
-def accept_pytorch_lightning(callback_class: type) -> None:
-    """Make the callback one of `pytorch_lightning`'s too, if the program uses that copy of Lightning."""
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if (lightning := sys.modules.get(package)) is not None:
-            spawn.hand_back_results(lightning)
-            if not issubclass(callback_class, lightning.Callback):
-                callback_class.__bases__ += (lightning.Callback,)
+        compatibility.check_same_schemes(state, asked, self.limits.seven_bit_weights)

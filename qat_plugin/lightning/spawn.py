@@ -1,58 +1,113 @@
 """Bringing the trained state back from `ddp_spawn` and `ddp_fork` workers.
 
 Lightning returns only weights and metrics to the parent, and calls no hook there. So this extends the pair
-of launcher methods that carry the metrics; they do nothing more for a Trainer without a QATCallback.
+of launcher methods that carry those; they do nothing more for a Trainer without a QATCallback.
 """
 
 import functools
 import pickle
+import tempfile
+import warnings
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
-from qat_plugin.lightning import results
+from qat_plugin.export.convert import convert
+from qat_plugin.lightning import hooks
+from qat_plugin.lightning.results import Results, weights_to_convert
+from qat_plugin.report.report import Report
 from qat_plugin.training import snapshot, tree
 
 
+class _Parcel(NamedTuple):
+    state: snapshot.Snapshot
+    report: Report | None
+    model: bytes | None  # the integer one, if it can be pickled
+
+
+class KeepsResults:
+    """The part of the callback that a worker hands to its twin in the parent."""
+
+    _results: Results | None = None
+    _best = False
+
+    def _pack(self, trainer: Trainer) -> _Parcel:
+        state = snapshot.take(trainer.lightning_module)
+        if self._results is None:
+            return _Parcel(state, None, None)
+        # Under fork, the module's class may be a local one. The parent then converts for itself.
+        with suppress(pickle.PicklingError, AttributeError, TypeError):
+            return _Parcel(state, self._results.report, pickle.dumps(self._results.model))
+        return _Parcel(state, self._results.report, None)
+
+    def _unpack(self, trainer: Trainer, parcel: _Parcel, restored: bool) -> None:
+        if parcel.report is not None and parcel.model is not None:
+            self._results = Results(pickle.loads(parcel.model), parcel.report)
+        elif parcel.report is not None and restored:
+            with weights_to_convert(trainer, self._best):
+                self._results = Results(convert(trainer.lightning_module), parcel.report)
+
+
 @functools.cache
-def hand_back_results(lightning: ModuleType) -> None:
+def extend_launcher(lightning: ModuleType) -> None:
     launcher = lightning.strategies.launchers._MultiProcessingLauncher
-    collect, deliver = launcher.get_extra_results, launcher.update_main_process_results
+    collect, recover = launcher.get_extra_results, launcher._recover_results_in_main_process
 
     @functools.wraps(collect)
     def collect_ours_too(self: Any, trainer: Trainer) -> dict[str, Any]:
-        return {**collect(self, trainer), **_collect(trainer)}
+        return {**collect(self, trainer), **_send(trainer)}
 
-    @functools.wraps(deliver)
-    def deliver_ours_too(self: Any, trainer: Trainer, extra: dict[str, Any]) -> None:
-        deliver(self, trainer, extra)
-        if snapshot.KEY in extra:
-            _deliver(trainer, *pickle.loads(extra[snapshot.KEY]))
+    @functools.wraps(recover)
+    def recover_ours_too(self: Any, output: Any, trainer: Trainer) -> None:
+        if snapshot.KEY not in output.extra:
+            return recover(self, output, trainer)
+        path = Path(output.extra[snapshot.KEY])
+        parcel = pickle.loads(path.read_bytes())
+        path.unlink()
+        # The layers must exist before their weights arrive. `_restore` warns if they cannot be built here.
+        with suppress(Exception):
+            trainer.lightning_module.configure_model()
+        recover(self, output, trainer)
+        restored = _restore(trainer, parcel)
+        if (callback := _callback(trainer)) is not None:
+            callback._unpack(trainer, parcel, restored)
 
-    launcher.get_extra_results, launcher.update_main_process_results = collect_ours_too, deliver_ours_too
+    launcher.get_extra_results = collect_ours_too
+    launcher._recover_results_in_main_process = recover_ours_too
 
 
-def _callback(trainer: Any) -> Any:
-    return next(
-        (it for it in trainer.callbacks if hasattr(type(it), "quantized_model") and hasattr(it, "_best")),
-        None,
-    )
-
-
-def _collect(trainer: Trainer) -> dict[str, bytes]:
-    callback = _callback(trainer)
-    if callback is None or trainer.state.fn != "fit":
+def _send(trainer: Trainer) -> dict[str, str]:
+    if (callback := _callback(trainer)) is None or trainer.state.fn != "fit":
         return {}
-    report = callback._results and callback._results.report
-    # As bytes, because tensors in a queue live in the memory of a worker that is about to exit.
-    return {snapshot.KEY: pickle.dumps((snapshot.take(trainer.lightning_module), report))}
+    if not tree.is_prepared(trainer.lightning_module):  # a Tuner's run
+        return {}
+    # In a file: the parent reads the queue only once the workers have ended, and a full pipe stops them.
+    with tempfile.NamedTemporaryFile(prefix="qat_plugin_", delete=False) as file:
+        pickle.dump(callback._pack(trainer), file)
+    return {snapshot.KEY: file.name}
 
 
-def _deliver(trainer: Trainer, state: snapshot.Snapshot, report: Any) -> None:
-    module, callback = trainer.lightning_module, _callback(trainer)
-    snapshot.restore(module, state)
-    tree.context_of(module).quantize = report is not None
-    if callback is not None and report is not None:
-        with results.weights_to_convert(trainer, callback._best):
-            callback._results = results.Results(results.convert(module), report)
+def _restore(trainer: Trainer, parcel: _Parcel) -> bool:
+    module = trainer.lightning_module
+    try:
+        snapshot.restore(module, parcel.state)
+    except ValueError as error:
+        warnings.warn(
+            "The workers built layers that the module lacks in this process, so it does not get the trained "
+            f"state. The checkpoints and the saved integer model have it. ({error})",
+            stacklevel=2,
+        )
+        return False
+    context = tree.context_of(module)
+    context.quantize, context.in_trainer = parcel.report is not None, False
+    hooks.install(module)
+    return True
+
+
+def _callback(trainer: Any) -> KeepsResults | None:
+    """A module's `configure_callbacks` has run in the workers only, but it may keep the callback."""
+    candidates = (*trainer.callbacks, *vars(trainer.lightning_module).values())
+    return next((it for it in candidates if isinstance(it, KeepsResults)), None)

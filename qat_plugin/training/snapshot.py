@@ -1,8 +1,7 @@
 """A prepared model's quantizer state as plain data, which `torch.load(weights_only=True)` reads."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,10 +9,18 @@ from torch import Tensor, nn
 
 from qat_plugin.config.engines import engine_limits
 from qat_plugin.config.schedule import Phase, Time
-from qat_plugin.config.specs import Scheme, spec_from_data, spec_to_data
+from qat_plugin.config.specs import spec_from_data, spec_to_data
 from qat_plugin.training import tree
+from qat_plugin.training.compatibility import (
+    Snapshot,
+    check_fits,
+    check_same_schemes,
+    check_version,
+    choices_in,
+    damage_reported,
+    scheme_to_data,
+)
 from qat_plugin.training.context import Context
-from qat_plugin.training.layers import kind_of
 from qat_plugin.training.placement import set_output, sites
 from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
 from qat_plugin.training.sites import Site
@@ -22,8 +29,6 @@ from qat_plugin.training.swapping import Choice, install, leave_float
 KEY = "qat_plugin"
 VERSION = 1
 _TENSORS = ("scale", "zero_point", "scale_moments", "zero_point_moments", "range", "count", "rejected")
-
-Snapshot = dict[str, Any]
 
 
 def take(model: nn.Module) -> Snapshot:
@@ -75,7 +80,7 @@ def take(model: nn.Module) -> Snapshot:
 
 
 def restore(model: nn.Module, snapshot: Snapshot) -> None:
-    """Give a model this state. A float model is prepared for it; a prepared one must have the same schemes."""
+    """Give a model this state. A float one is prepared for it; a prepared one needs the same schemes."""
     check_version(snapshot, VERSION, "quantizer state")
     with damage_reported("The quantizer state"), torch.inference_mode(False):
         choices = choices_in(snapshot)
@@ -103,61 +108,6 @@ def reset(model: nn.Module) -> None:
 
 def origin_in(snapshot: Snapshot) -> Time | None:
     return None if snapshot["origin"] is None else Time(*snapshot["origin"])
-
-
-def choices_in(snapshot: Snapshot) -> dict[str, Choice]:
-    return {
-        name: Choice(scheme_from_data(entry["scheme"]), entry["float_reason"], entry["excluded"])
-        for name, entry in snapshot["modules"].items()
-    }
-
-
-def check_same_schemes(snapshot: Snapshot, asked: Mapping[str, Choice], seven_bit_weights: bool) -> None:
-    stored = choices_in(snapshot)
-    for name in {**stored, **asked}:
-        was, now = (choices.get(name, Choice()).scheme for choices in (stored, asked))
-        if was != now:
-            raise ValueError(
-                f"The layer {name!r} was trained with the scheme {_difference(was, now)}, but is now asked to have "
-                f"{_difference(now, was)}. Use the scheme and rules that it was trained with, or load the weights "
-                "alone into a float model to start again."
-            )
-    if snapshot["seven_bit_weights"] != seven_bit_weights:
-        was_range, now_range = ("7-bit", "8-bit") if snapshot["seven_bit_weights"] else ("8-bit", "7-bit")
-        raise ValueError(
-            f"The model was trained for the engine {snapshot['engine']!r} with {was_range} weights, but is now asked "
-            f"to have {now_range} ones. Use the engine and full_range_weights that it was trained with."
-        )
-
-
-def check_version(data: Any, newest: int, what: str) -> None:
-    version = data.get("version") if isinstance(data, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(
-            f"The {what} has no valid format version ({version!r}); it is damaged or not qat_plugin's."
-        )
-    if version > newest:
-        raise ValueError(
-            f"The {what} has format version {version}, and this qat_plugin reads up to {newest}. Upgrade qat_plugin."
-        )
-
-
-@contextmanager
-def damage_reported(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
-        raise ValueError(f"{what} is damaged or incomplete ({error!r}). Restore it from a copy.") from error
-
-
-def scheme_to_data(scheme: Scheme | None) -> dict[str, Any] | None:
-    return None if scheme is None else {role: spec_to_data(spec) for role, spec in vars(scheme).items()}
-
-
-def scheme_from_data(data: dict[str, Any] | None) -> Scheme | None:
-    return (
-        None if data is None else Scheme(spec_from_data(data["weight"]), spec_from_data(data["activation"]))
-    )
 
 
 def keep_in_state_dict(model: nn.Module) -> None:
@@ -188,33 +138,6 @@ def _on_load_state_dict(
             "a prepared model's state_dict() with torch.save as it is, without copying it into a new dict.",
             stacklevel=2,
         )
-
-
-def check_fits(model: nn.Module, snapshot: Snapshot) -> None:
-    modules, choices = tree.named_modules(model), choices_in(snapshot)
-    outputs = [name.removesuffix(":output") for name in snapshot["sites"] if name.endswith(":output")]
-    norms = [entry["norm"] for entry in snapshot["units"].values() if entry["norm"] is not None]
-    for name in (*choices, *outputs, *norms):
-        if name not in modules:
-            raise ValueError(
-                f"The saved state has a module {name!r} that this model lacks. Load it into the model it came from."
-            )
-    for name, choice in choices.items():
-        layer = modules[name]
-        if choice.scheme is None or choice.float_reason:
-            continue
-        if (kind := kind_of(layer)) is None:
-            raise ValueError(
-                f"The saved state quantizes {name!r}, which here is a {type(layer).__name__}. Load it into the model "
-                "it came from, after the same calls of register_layer."
-            )
-        for slot in kind.slots(layer):
-            unit = tree.unit_name(name, slot.key)
-            shape, saved = slot.shape(layer), tuple(snapshot["units"][unit]["shape"])
-            if shape != saved:
-                raise ValueError(
-                    f"The weight of {unit!r} has the shape {saved} in the saved state, but {shape} in this model."
-                )
 
 
 def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Snapshot) -> None:
@@ -273,15 +196,11 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
     scale: Tensor | None = data.get("scale")
     if scale is not None and (scale.shape != scale_shape or not (scale.isfinite() & (scale > 0)).all()):
         raise ValueError(
-            f"The saved scale of {quantizer.name} is damaged: it must be positive, of shape {tuple(scale_shape)}."
+            f"The saved scale of {quantizer.name} is damaged: it must be positive, and have the shape "
+            f"{tuple(scale_shape)}. Restore the file from a copy."
         )
     for key in _TENSORS:
         if hasattr(quantizer, key):
             setattr(quantizer, key, data[key].to(quantizer.error.device, copy=True) if key in data else None)
     if isinstance(quantizer, ActivationQuantizer) and not data["observes"]:
         quantizer.observes = quantizer.learned = False
-
-
-def _difference(scheme: Scheme | None, other: Scheme | None) -> str:
-    """Describe a scheme in just enough detail to tell it from the other."""
-    return "float" if scheme is None else repr(scheme) if str(scheme) == str(other) else str(scheme)

@@ -1,0 +1,160 @@
+"""A deep copy of a model that leaves behind its float weights and all that served training."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils._pytree import tree_leaves
+
+from qat_plugin.inference.modules import FoldedNorm, IntegerLayer
+from qat_plugin.inference.unit import IntegerUnit
+from qat_plugin.training import tree
+from qat_plugin.training.layers import kind_of
+from qat_plugin.training.layers.base import float_class, layer_class
+
+# Hooks that compute a tensor from others before each forward, and the suffixes of those others.
+WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
+_SOURCE_SUFFIXES = ("", "_orig", "_mask", "_g", "_v", "_u")
+_HOOK_TABLES = [key for key, value in vars(nn.Module()).items() if "hooks" in key and isinstance(value, dict)]
+_TRAINING_CODE = ("qat_plugin.training", "qat_plugin.lightning", "torch.distributed.fsdp")
+_TRAINING_STATE = ("_compiler_ctx", "_device_mesh")  # of a LightningModule
+
+Memo = dict[int, Any]
+
+
+def copy_without_weights(
+    model: nn.Module, units: Mapping[str, Mapping[str, IntegerUnit]], norms: Mapping[str, FoldedNorm]
+) -> nn.Module:
+    """Deep-copy with a memo that already holds a stand-in for whatever must not, or cannot, be copied."""
+    modules = tree.named_modules(model)
+    memo: Memo = {id(modules[name]): norm for name, norm in norms.items()}
+    states: dict[nn.Module, dict[str, Any]] = {}  # for the stand-ins that are still empty
+    for name, module in modules.items():
+        if name in units:
+            cls = layer_class((IntegerLayer, kind_of(module)), float_class(module))
+            memo[id(module)], states[module] = object.__new__(cls), _layer_state(module, units[name])
+        elif name in norms:
+            states[module] = _norm_state(module)
+        elif type(module).__module__.startswith("torch.distributed.fsdp"):  # these refuse deepcopy
+            memo[id(module)] = object.__new__(float_class(module))
+            states[module] = {k: v for k, v in module.__getstate__().items() if "composable_api" not in k}
+    for state in _reachable(model, states):
+        _seed(memo, state)
+    for module in reversed(list(model.modules())):
+        if (inner := _unwrapped(module)) is not None:
+            memo[id(module)] = copy.deepcopy(inner, memo)
+    result = copy.deepcopy(model, memo)
+    for module, state in states.items():
+        vars(memo[id(module)]).update(copy.deepcopy(state, memo))
+    for module in result.modules():
+        _sweep(module, memo)
+    return result
+
+
+def _layer_state(layer: Any, units: Mapping[str, IntegerUnit]) -> dict[str, Any]:
+    """A layer's attributes without its quantized weights, and with what it derives as plain Parameters."""
+    hooks = [hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, WEIGHT_HOOKS)]
+    derived = {getattr(hook, "_tensor_name", None) or hook.name for hook in hooks}  # type: ignore[union-attr]
+    derived |= set(layer._modules.get("parametrizations") or ())
+    packed = {unit.slot.weight for unit in units.values() if unit.packed is not None}
+    sources = {name + suffix for name in derived for suffix in _SOURCE_SUFFIXES}
+    dropped = {*packed, *sources, "parametrizations", "_compiled_call_impl"}
+    state = {k: v for k, v in vars(layer).items() if k not in dropped and "composable_api" not in k}
+    for table in ("_parameters", "_buffers", "_modules"):
+        state[table] = {key: value for key, value in state[table].items() if key not in dropped}
+    for name in derived - packed:
+        state["_parameters"][name] = nn.Parameter(getattr(layer, name).detach())
+    state["_forward_pre_hooks"] = _without_weight_hooks(layer)
+    for table in ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"):
+        state[table] = type(state[table])()
+    return kind_of(layer).deployed_state(layer, state)  # type: ignore[union-attr]
+
+
+def _norm_state(norm: nn.Module) -> dict[str, Any]:
+    """What a folded BatchNorm keeps: its children and the hooks around its forward."""
+    hooks = {table: getattr(norm, table) for table in _HOOK_TABLES if "forward" in table}
+    return {**hooks, "_forward_pre_hooks": _without_weight_hooks(norm), "_modules": norm._modules}
+
+
+def _without_weight_hooks(module: nn.Module) -> dict[int, Any]:
+    hooks = module._forward_pre_hooks
+    return type(hooks)({key: hook for key, hook in hooks.items() if not isinstance(hook, WEIGHT_HOOKS)})
+
+
+def _reachable(model: nn.Module, states: Mapping[nn.Module, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    pending, reached = [model], set()
+    while pending:
+        if (module := pending.pop()) is not None and module not in reached:
+            reached.add(module)
+            yield (state := states.get(module, vars(module)))
+            pending.extend(state["_modules"].values())
+
+
+def _unwrapped(module: nn.Module) -> nn.Module | None:
+    """The module inside a wrapper of torch.compile or of activation checkpointing."""
+    return next((child for key, child in module._modules.items() if not tree.plain_name(key)), None)
+
+
+class _Dropped:
+    """Stands in a copy for something of training's, until `_sweep` removes it."""
+
+
+def _seed(memo: Memo, state: Mapping[str, Any]) -> None:
+    """Tensors are copied here: deepcopy refuses one with a graph, such as a loss kept in a list."""
+    for value in tree_leaves(list(state.values())):
+        if isinstance(value, Tensor) and id(value) not in memo and not nn.parameter.is_lazy(value):
+            plain = tree.whole(value).detach().to("cpu", copy=True)
+            is_parameter = isinstance(value, nn.Parameter)
+            memo[id(value)] = nn.Parameter(plain, value.requires_grad) if is_parameter else plain
+        elif isinstance(value, tree.Attachment) or _is_training_hook(value):
+            memo[id(value)] = _Dropped
+    memo.update({id(state[key]): None for key in _TRAINING_STATE if key in state})
+
+
+def _is_training_hook(value: Any) -> bool:
+    function = value.hook if isinstance(value, nn.modules.module._WrappedHook) else value
+    return isinstance(function, FunctionType | MethodType) and (function.__module__ or "").startswith(
+        _TRAINING_CODE
+    )
+
+
+def _sweep(module: nn.Module, memo: Memo) -> None:
+    for table in (vars(module), *(vars(module)[key] for key in _HOOK_TABLES)):
+        for key, value in list(table.items()):
+            if value is _Dropped:
+                del table[key]
+            elif isinstance(value, FunctionType):
+                table[key] = _redirect(value, memo)
+    for key, value in list(vars(module).items()):  # methods that were on the instance only to be compiled
+        own = isinstance(value, MethodType) and value.__self__ is module
+        if own and value.__func__ is getattr(type(module), key, None):
+            delattr(module, key)
+
+
+def _redirect(function: Any, memo: Memo) -> Any:
+    """deepcopy shares functions, so a compiled method or a closure would go on calling the original model."""
+    while isinstance(function, FunctionType) and hasattr(function, "_torchdynamo_orig_callable"):
+        function = function._torchdynamo_orig_callable
+    if not isinstance(function, FunctionType):
+        return copy.deepcopy(function, memo)
+    cells = tuple(_redirect_cell(cell, memo) for cell in function.__closure__ or ())
+    if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
+        return function
+    result = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+def _redirect_cell(cell: CellType, memo: Memo) -> CellType:
+    with suppress(ValueError):  # the cell is empty
+        held = cell.cell_contents
+        owner = held.__self__ if isinstance(held, MethodType) else held
+        if isinstance(owner, nn.Module) and id(owner) in memo:
+            return CellType(copy.deepcopy(held, memo))
+    return cell

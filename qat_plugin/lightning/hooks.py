@@ -1,0 +1,121 @@
+"""Quantizer state in Lightning's checkpoints, under its own key: each is a valid float checkpoint too.
+
+Weights-only checkpoints skip the hooks of callbacks, so these extend the module's own, on the instance.
+"""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from qat_plugin.config.schedule import Phase
+from qat_plugin.lightning import norms
+from qat_plugin.lightning.reading import Checkpoint, phase_of
+from qat_plugin.lightning.setup import Setup
+from qat_plugin.training import compatibility, snapshot, tree
+from qat_plugin.training.context import Context
+from qat_plugin.training.snapshot import KEY
+
+_NAMES = ("on_save_checkpoint", "on_load_checkpoint")
+
+
+class _Hooks:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.setup: Setup | None = None  # while a Trainer with the callback has the module
+        self.replaced = {name: vars(module)[name] for name in _NAMES if name in vars(module)}
+        self.norms = norms.find(module)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        if tree.is_prepared(self.module):
+            follow_swaps(self.module)
+            checkpoint[KEY] = snapshot.take(self.module)
+            # An averaging callback may have put in the state_dict of its own, older copy of the model.
+            for name, metadata in _metadata(checkpoint).items():
+                metadata.pop(KEY, None)
+                metadata.update({} if name else {KEY: checkpoint[KEY]})
+        call_own(self.module, "on_save_checkpoint", checkpoint)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        module = self.module
+        call_own(module, "on_load_checkpoint", checkpoint)
+        follow_swaps(module)
+        self._warn_if_evaluated_in_float(checkpoint)
+        for metadata in _metadata(checkpoint).values():
+            metadata.pop(KEY, None)
+        if phase_of(checkpoint) > Phase.FLOAT:
+            if self.setup is not None:
+                with compatibility.damage_reported("The checkpoint's quantizer state"):
+                    compatibility.check_fits(module, checkpoint[KEY])
+                    self.setup.check(module, checkpoint[KEY])
+            snapshot.restore(module, checkpoint[KEY])
+        elif tree.is_prepared(module):
+            snapshot.reset(module)
+        elif KEY in checkpoint and self.setup is not None:
+            self.setup.prepare(module)
+        if tree.is_prepared(module):
+            context: Context = tree.context_of(module)
+            context.origin = snapshot.origin_in(checkpoint[KEY]) if KEY in checkpoint else None
+            context.quantize, context.in_trainer = context.phase >= Phase.FAKE_QUANT, True
+
+    def _warn_if_evaluated_in_float(self, checkpoint: Checkpoint) -> None:
+        trainer = self.module._trainer
+        evaluates = trainer is not None and trainer.state.fn != "fit"
+        expected = KEY in checkpoint or tree.is_prepared(self.module)
+        if evaluates and expected and phase_of(checkpoint) < Phase.FAKE_QUANT:
+            warnings.warn(
+                "This checkpoint is from before fake quantization began, so the module runs in float. "
+                "With QATCallback(convert_from='best'), ModelCheckpoint ranks only later ones.",
+                stacklevel=2,
+            )
+
+
+def install(module: nn.Module) -> None:
+    """The hooks stay for good, so that a `save_checkpoint` long after a fit keeps the scales."""
+    if _hooks(module) is None and hasattr(module, "on_save_checkpoint") and not tree.is_converted(module):
+        hooks = _Hooks(module)
+        vars(module).update(on_save_checkpoint=hooks.save, on_load_checkpoint=hooks.load)
+
+
+def hold(module: nn.Module, setup: Setup) -> None:
+    """Until `release`, any checkpoint that is loaded must have this setup's schemes."""
+    install(module)
+    follow_swaps(module)
+    _set_hold(module, setup)
+
+
+def release(module: nn.Module) -> None:
+    _set_hold(module, None)
+
+
+def follow_swaps(module: nn.Module) -> None:
+    """Catch up with any BatchNorm that has been replaced since the last call."""
+    if (hooks := _hooks(module)) is not None and tree.is_prepared(module):
+        norms.follow_swaps(module, hooks.norms)
+    if hooks is not None:
+        hooks.norms = norms.find(module)
+
+
+def call_own(module: nn.Module, name: str, checkpoint: Checkpoint) -> None:
+    """Call one of the two hooks as the module had it before."""
+    hooks = _hooks(module)
+    if own := (vars(module) if hooks is None else hooks.replaced).get(name):
+        own(checkpoint)
+    elif hasattr(type(module), name):
+        getattr(type(module), name)(module, checkpoint)
+
+
+def _set_hold(module: nn.Module, setup: Setup | None) -> None:
+    if (hooks := _hooks(module)) is not None:
+        hooks.setup = setup
+    if tree.is_prepared(module):
+        tree.context_of(module).in_trainer = setup is not None
+
+
+def _hooks(module: nn.Module) -> _Hooks | None:
+    owner = getattr(vars(module).get("on_save_checkpoint"), "__self__", None)
+    return owner if isinstance(owner, _Hooks) else None
+
+
+def _metadata(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    return getattr(checkpoint.get("state_dict"), "_metadata", {})
