@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Phases = dict[str, tuple[int, int]]
 _WIDTH, _HEIGHT = 120, 36
 _POOR_DB = 10
+_SHORT_LIST = 8
 
 
 def document(report: "Report") -> str:
@@ -30,12 +31,10 @@ def fragment(report: "Report") -> str:
     style = files("qat_plugin.report").joinpath("page.css").read_text(encoding="utf-8")
     parts = ["<h1>Quantization report</h1>", _culprits(report), "<h2>The integer model</h2><dl>"]
     parts += [f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in report.summary()]
-    parts += ["</dl><h2>What stayed float</h2><ul>"]
-    parts += [f"<li>{escape(line)}</li>" for line in str(report.coverage).splitlines()]
-    parts += ["</ul><h2>Layers</h2>", _legend(report.phases), _layers(report)]
+    parts += ["</dl>", _floats(report), "<h2>Layers</h2>", _legend(report.phases), _layers(report)]
     if report.outputs:
         rows = ([_name(name), *_cells(it, report.phases)] for name, it in report.outputs.items())
-        parts += ["<h2>Quantized outputs</h2>", _table(["Module", "Output", "Values", "Range by step"], rows)]
+        parts += ["<h2>Quantized outputs</h2>", _table(["Module", "SQNR", "Values", "Range by step"], rows)]
     return f'<div class="qat-report"><style>{style}</style>{"".join(parts)}</div>'
 
 
@@ -49,7 +48,7 @@ def _culprits(report: "Report") -> str:
     rows = (
         [
             _name(it.name),
-            f'<meter value="{it.share:.3f}"></meter> {it.share:.0%}',
+            f'<i style="width:{it.share * _WIDTH:.0f}px"></i> {it.share:.0%}',
             f"<kbd>{escape(it.rule)}</kbd>",
         ]
         for it in report.culprits
@@ -59,6 +58,14 @@ def _culprits(report: "Report") -> str:
         "Paste a rule at the front of <code>QATCallback(rules=[...])</code>, and fit again.</p>"
         + _table(["Layer", "Share of output error", "Rule"], rows)
     )
+
+
+def _floats(report: "Report") -> str:
+    *lines, total = map(escape, str(report.coverage).splitlines())
+    items = f"<ul>{''.join(f'<li>{line}</li>' for line in lines)}</ul>"
+    if len(lines) > _SHORT_LIST:
+        items = f"<details><summary>{len(lines)} layers and products</summary>{items}</details>"
+    return f"<h2>What stayed float</h2><p>{total}</p>{items}"
 
 
 def _legend(phases: Phases) -> str:
@@ -83,7 +90,7 @@ def _layers(report: "Report") -> str:
         for it in report.layers
     )
     plots = ["Values", "Range by step"]
-    return _table(["Layer, kernel and size", "Weight", *plots, "Input", *plots], rows)
+    return _table(["Layer, kernel and size", "Weight SQNR", *plots, "Input SQNR", *plots], rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -101,7 +108,7 @@ def _name(name: str) -> str:
 def _cells(tensor: "TensorReport", phases: Phases) -> list[str]:
     format, sqnr, clipped = map(escape, tensor.cells())
     poor = ' class="poor"' if tensor.sqnr_db is not None and tensor.sqnr_db < _POOR_DB else ""
-    measured = sqnr and f"<b{poor}>{sqnr}</b>, {clipped} clipped"
+    measured = sqnr and f"<b{poor}>{sqnr}</b><small>{clipped} clipped</small>"
     return [
         f"{measured}<small>{format}</small>",
         _histogram(tensor.histogram),
