@@ -38,7 +38,8 @@ def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         raise ValueError(
             f"This {type(model).__name__} is not converted. Save convert(model), or qat.quantized_model."
         )
-    tensors, aliases, seen = {}, {}, {}
+    tensors, aliases = {}, {}
+    seen: dict[int, str] = {}
     for key, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor):
             raise TypeError(

@@ -14,6 +14,7 @@ from qat_plugin.export.onnx import integer_io, opsets, tracing
 from qat_plugin.export.onnx.lowering import lower
 from qat_plugin.export.onnx.marks import Marks, Static
 from qat_plugin.export.onnx.placement import place_quantizers
+from qat_plugin.export.onnx.recurrent import trace_as_onnx_ops
 from qat_plugin.export.onnx.twins import install_twins
 
 # Protobuf ends at 2 GiB, and the nodes need some of that.
@@ -54,6 +55,7 @@ def build_graph(
         expected = model(*args, **kwargs)
         tracing.check_leaves(expected, "The model's output")
         install_twins(model, marks)
+        trace_as_onnx_ops(model)
         traced_opset = min(max(opset, opsets.EXPORTER_OLDEST), opsets.EXPORTER_NEWEST)
         names = tracing.output_names(expected)
         program = tracing.trace(model, call.in_float32(), names, dynamic_shapes, traced_opset)

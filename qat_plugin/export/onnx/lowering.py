@@ -72,7 +72,7 @@ def _static(editor: Editor, quantizer: Static, whole_bytes: bool) -> ir.Value:
 def _is_float_layer_on_codes(node: ir.Node) -> bool:
     if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         return False
-    source, weight = (value and value.producer() for value in node.inputs[:2])
+    source, weight = (None if value is None else value.producer() for value in node.inputs[:2])
     return weight is None and source is not None and source.op_type == "DequantizeLinear"
 
 

@@ -76,9 +76,14 @@ def _downgrade(editor: Editor, current: int, opset: int) -> None:
     for key in attributes.keys() - old.attributes.keys():
         # `allowzero` matters to empty tensors only, and an older Split counts its outputs itself.
         harmless = key in ("allowzero", "num_outputs")
-        if not harmless and attributes[key].value != ir.from_proto(new.attributes[key].default_value).value:
+        if not harmless and attributes[key].value != _default(new, key):
             raise _too_old(f"{node.op_type} with {key}", opset)
         del attributes[key]
+
+
+def _default(schema: onnx.defs.OpSchema, key: str) -> object:
+    value = onnx.helper.get_attribute_value(schema.attributes[key].default_value)
+    return value.decode() if isinstance(value, bytes) else value
 
 
 def _too_old(what: str, opset: int) -> ValueError:

@@ -19,7 +19,7 @@ from qat_plugin.extras import require
 from qat_plugin.numerics.arithmetic import quantize
 from qat_plugin.numerics.tiling import Tiling
 
-# Runtimes round some ties the other way. Over ResNet-18 that leaves about 37 dB; a wrong graph has under 15.
+# Runtimes round some ties the other way. Over a deep 8-bit net, that leaves 35 to 45 dB.
 MATCH_DB = 25.0
 _ONNXRUNTIME_LACKS = ("FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2", "FLOAT8E8M0")
 

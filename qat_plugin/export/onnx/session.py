@@ -39,8 +39,8 @@ class Session:
         tensors = tensors_in(call)
         dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), self.dtype)
         arrays = [(t.float() if t.is_floating_point() else t).numpy(force=True) for t in tensors]
-        results = map(torch.from_numpy, self.session.run(None, dict(zip(self.inputs, arrays, strict=True))))
-        results = (t.to(tensors[0].device, dtype if t.is_floating_point() else t.dtype) for t in results)
+        outputs = map(torch.from_numpy, self.session.run(None, dict(zip(self.inputs, arrays, strict=True))))
+        results = (t.to(tensors[0].device, dtype if t.is_floating_point() else t.dtype) for t in outputs)
         return self.structure.unflatten([next(results) if leaf is Tensor else leaf for leaf in self.leaves])
 
 
@@ -50,7 +50,7 @@ class _SizeLimits:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         names = set(program.graph_signature.user_inputs)
         values = [node.meta.get("val") for node in program.graph.nodes if node.name in names]
-        sizes = [size for value in values if isinstance(value, Tensor) for size in value.shape]
+        sizes: list[Any] = [size for value in values if isinstance(value, Tensor) for size in value.shape]
         self.sizes = [size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes]
         self.conditions: list[Any] = []
         self.known: dict[tuple[int, ...], bool] = {}

@@ -63,7 +63,7 @@ def output_names(output: Any) -> list[str]:
 
 def trace(model: nn.Module, call: Call, names: list[str], dynamic_shapes: Any, opset: int) -> Any:
     """Return the exporter's `ONNXProgram`, with one output for each tensor that the model returns."""
-    model.register_forward_hook(lambda module, args, output: tuple(tensors_in(output)))
+    model.register_forward_hook(_flatten)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own, about its internals
@@ -87,6 +87,14 @@ def trace(model: nn.Module, call: Call, names: list[str], dynamic_shapes: Any, o
             f"{type(causes[-1]).__name__}: {reason}\n"
             "Rewrite that code so that torch.export can trace it, or export a submodule that leaves it out."
         ) from error
+
+
+def _flatten(module: nn.Module, args: Any, output: Any) -> tuple[Tensor, ...]:
+    for leaf in pytree.tree_leaves(output):
+        if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
+            # The graph returns tensors only. Asking for the value makes the trace valid for that value alone.
+            leaf.node.pytype(leaf)
+    return tuple(tensors_in(output))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
