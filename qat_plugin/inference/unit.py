@@ -115,6 +115,7 @@ class IntegerUnit(Frozen):
             scale = scale * self.norm.gain if folded else (scale / self.norm.gain).nan_to_num(0, 0, 0)
         if self.norm is not None and folded:
             bias = fold_bias(bias, self.norm.gain, self.norm.shift)
+            scale = scale * (self.norm.gain != 0)  # training cannot round the bias of a channel without gain
         bias = torch.zeros_like(scale) if bias is None else bias.detach().float()
         # A nearly dead channel's bias would overflow int32, so it gets a coarser scale and smaller codes.
         coarse = torch.maximum(scale.abs(), bias.abs() / grid.scale / BIAS_LIMIT).clamp(min=MIN_SCALE)
