@@ -1,0 +1,25 @@
+"""Timing contenders in turns, so that a machine's drift hits all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+
+def take_turns(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 2
+) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(warm_up + rounds):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: times[warm_up:] for name, times in seconds.items()}
+
+
+def ratio(above: Sequence[float], below: Sequence[float]) -> str:
+    """The median of the round-by-round ratios, and their quartiles."""
+    low, median, high = statistics.quantiles(
+        [a / b for a, b in zip(above, below, strict=True)], method="inclusive"
+    )
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"

@@ -1,0 +1,47 @@
+"""A step must not wait for the device. Meta tensors have no values, so reading one raises."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from qat_plugin import calibrate, prepare
+from qat_plugin.config.presets import PRESETS
+from qat_plugin.training.learned import ScaleOptimizer
+from qat_plugin.training.ranges import Ranges
+from tests.models import Net, images
+
+
+class HostWatch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.on_host = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
+        if any(not tensor.is_meta for tensor in tensors):
+            self.on_host.add(func)
+        return result
+
+
+@pytest.mark.parametrize("scheme", PRESETS)
+def test_a_step_reads_nothing_from_the_device_and_moves_nothing_to_it(scheme):
+    model = calibrate(prepare(Net(), scheme), [images()])
+    ranges = Ranges(model)
+    model.to("meta").block.eval()
+    for quantizer in ranges.quantizers:
+        # Making the optimizer reads a learned quantizer's range, once a phase; no step does.
+        kept = {"range": quantizer.range} if quantizer.learned and quantizer in ranges.activations else {}
+        quantizer.move(torch.device("meta"))
+        vars(quantizer).update(kept)
+    optimizer = ScaleOptimizer([quantizer for quantizer in ranges.quantizers if quantizer.learned])
+    ranges.context.in_step = ranges.context.observe = ranges.context.measure = True
+    x = images().to("meta")
+
+    with HostWatch() as watch:
+        model(x).sum().backward()
+        optimizer.step()
+        ranges.commit()
+    assert not watch.on_host
+    assert model.stem.weight.grad is not None
