@@ -24,6 +24,9 @@ trainer:  # add any other argument of Lightning's Trainer with a plus: +trainer.
 hydra:
   job:
     name: qat-train
+  job_logging:
+    root:
+      level: WARNING  # at INFO, Hugging Face's client lists each of its requests
   callbacks:
     summary:
       _target_: qat_plugin.experiments.sweep.Summary

@@ -19,7 +19,7 @@ from qat_plugin.experiments.models import ResNet8
 from qat_plugin.experiments.tasks import Classifier
 
 ROWS = ["float", "calibration_only", "fake_quant", "integer"]
-SHORT = ("trainer.max_steps=2", "trainer.limit_test_batches=1")
+SHORT = ("trainer.max_steps=2", "trainer.limit_test_batches=1", "trainer.log_every_n_steps=1")
 WORDS = ["[PAD]", "[UNK]", "good", "bad", "film", "a", "very", "plot"]
 
 
