@@ -36,10 +36,8 @@ def main() -> None:
         fake, integer = logits(prepared, images), logits(convert(prepared), images)
         same = (fake.argmax(1) == integer.argmax(1)).float().mean()
         sqnr = 10 * torch.log10(fake.square().sum() / (fake - integer).square().sum())
-        print(
-            f"{engine}: same top-1 on {same:.1%}, {sqnr:.1f} dB; right: fake-quant {accuracy(fake)}, integer {accuracy(integer)}",
-            flush=True,
-        )
+        right = f"right: fake-quant {accuracy(fake)}, integer {accuracy(integer)}"
+        print(f"{engine}: same top-1 on {same:.1%}, {sqnr:.1f} dB; {right}", flush=True)
 
 
 if __name__ == "__main__":

@@ -40,9 +40,7 @@ def measure(name: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_quantized(convert(prepared), folder)
         saved = sum(file.stat().st_size for file in Path(folder).iterdir())
-    print(
-        f"{name}: {float_bytes / 1e6:.1f} MB in float, {saved / 1e6:.2f} MB saved: {float_bytes / saved:.2f} times smaller"
-    )
+    print(f"{name}: {saved / 1e6:.2f} MB saved, {float_bytes / saved:.2f} times smaller than float")
 
     theirs = {engine: peers.torch_ao_converted(copy.deepcopy(net), batches, engine) for engine in ENGINES}
     for size in (1, 16):

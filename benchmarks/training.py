@@ -135,9 +135,8 @@ def race(name: str, task: Task, args: argparse.Namespace, folder: str) -> None:
 
     _, float_module, float_turn = runs.pop("float")
     baseline = float_turn.seconds[WARM_UP:]
-    print(
-        f"{name}: a float step takes {statistics.median(baseline):.3f} s and saves {float_module.saved_bytes / 1e6:.0f} MB"
-    )
+    megabytes = float_module.saved_bytes / 1e6
+    print(f"{name}: a float step takes {statistics.median(baseline):.3f} s and saves {megabytes:.0f} MB")
     for contender, (_, module, turn) in runs.items():
         epoch = f"  epoch {sum(turn.seconds) / sum(float_turn.seconds):.2f}" if task.whole_epoch else ""
         saved = (

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from qat_plugin.numerics import native
 from qat_plugin.report.text import table
 from qat_plugin.training import tree
 from qat_plugin.training.context import Context
@@ -90,9 +91,10 @@ def describe_plan(model: nn.Module) -> str:
         if attached.output is not None:
             rows.append([name or "(model)", "", "", _describe_output(name, attached.output)])
     heading = f"Quantization plan for the engine {context.limits.engine}"
-    return "\n".join(
-        [heading, table(["Layer", "Weight", "Input", "Notes"], rows), *context.notes, str(coverage(model))]
-    )
+    lines = [heading, table(["Layer", "Weight", "Input", "Notes"], rows), *context.notes]
+    if any(parameter.is_cpu for parameter in model.parameters()) and native.library() is None:
+        lines.append("Training uses plain torch ops: the faster fused kernel needs a C compiler with OpenMP.")
+    return "\n".join([*lines, str(coverage(model))])
 
 
 def describe_format(quantizer: Quantizer | None) -> str:

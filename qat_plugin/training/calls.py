@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qat_plugin.training import tree
 from qat_plugin.training.context import Context
+from qat_plugin.training.hooks import around_calls
 from qat_plugin.training.record import eagerly
 from qat_plugin.training.swapping import evaluating
 
@@ -51,21 +52,20 @@ class CallCatcher:
         self.listening = False
 
     def _watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
-        def enter(module: nn.Module, args: Any) -> None:
+        def enter() -> None:
             self._depth += 1
 
-        def leave(module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        def leave(args: Any, kwargs: Any, output: Any) -> None:
             self._depth -= 1
             if self.listening and self._depth == 0 and output is not None:
                 self.caught.append((Call(name, args, kwargs), output))
 
-        stack.callback(module.register_forward_pre_hook(enter).remove)
-        stack.callback(module.register_forward_hook(leave, with_kwargs=True, always_call=True).remove)
+        stack.enter_context(around_calls(module, enter, leave))
 
 
 @contextmanager
 def aside(model: nn.Module, **switches: Any) -> Iterator[None]:
-    """Run the model in eval mode with these switches, leaving no trace in gradients, ranges or random state."""
+    """Run in eval mode with these switches, leaving no trace in gradients, ranges or random state."""
     context: Context = tree.context_of(model)
     switches = {"observe": False, "in_step": False, "probe": None, "recorder": None, **switches}
     before = {key: getattr(context, key) for key in switches}

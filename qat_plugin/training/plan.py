@@ -91,11 +91,10 @@ class _Planner:
                 self._join(node, writer)
             elif node.kind in _STAYS_INTEGER or (node.kind == "norm" and node.name in folded):
                 self.writer.update(dict.fromkeys(node.outputs, writer))
-            elif node.kind == "average" or (
-                self.facts.convs_write_codes and self._is_conv_result(node.inputs[0])
-            ):
-                if node.kind != "output":
-                    self._quantize(node.inputs[0], writer)
+            elif node.kind == "average":
+                self._quantize(node.inputs[0], writer)
+            elif self.facts.convs_write_codes and node.kind != "output":
+                self._quantize_conv_results(node)
 
     def share_inputs(self) -> None:
         first_reader: dict[tuple[tuple[int, ...], QuantSpec], str] = {}
@@ -155,8 +154,7 @@ class _Planner:
         if stream:
             return
         if not all(self._grid(value) or self._boundary(value) for value in node.inputs):
-            for value in filter(self._is_conv_result, node.inputs):
-                self._quantize(value, self.writer[value])
+            self._quantize_conv_results(node)
             return
         sites = [self._quantize(value, self.writer.get(value, writer)) for value in node.inputs]
         self.writer[node.outputs[0]] = writer
@@ -164,6 +162,10 @@ class _Planner:
             first, *others = dict.fromkeys(self._leader(site) for site in sites if site)
             self.plan.shares.update(dict.fromkeys(others, first))
             self.site_of[node.outputs[0]] = first
+
+    def _quantize_conv_results(self, node: Node) -> None:
+        for value in filter(self._is_conv_result, node.inputs):
+            self._quantize(value, self.writer[value])
 
     def _quantize(self, value: int, writer: str) -> str | None:
         """Put a quantizer on a module that returns `value`, if one does, and return its site."""

@@ -19,6 +19,7 @@ from qat_plugin.training.context import Context
 from qat_plugin.training.observers import estimate_range, observer_of, thin
 
 Qparams = tuple[Tensor, Tensor | None]
+Bounds = tuple[float, float] | None  # of a clamp that follows
 _MEASURED_VALUES = 4096
 
 
@@ -30,6 +31,12 @@ def tiled_shape(shape: tuple[int, ...], spec: QuantSpec) -> tuple[int, ...]:
 def weight_tiling(spec: QuantSpec) -> Tiling:
     """The tiling of a weight laid out as [out, in, ...], in its `tiled_shape`."""
     return {"tensor": Tiling(), "channel": Tiling(0), "block": Tiling(1, spec.block_size)}[spec.granularity]
+
+
+def rows_of(qparams: Qparams, rows: Tensor | slice) -> Qparams:
+    """The qparams of some rows of a weight."""
+    scale, zero_point = qparams
+    return qparams if scale.ndim == 0 else (scale[rows], None if zero_point is None else zero_point[rows])
 
 
 def activation_tiling(spec: QuantSpec, channel_axis: int) -> Tiling:
@@ -84,13 +91,15 @@ class Quantizer:
             zero_point = rounded + (zero_point - zero_point.detach()) if zero_point.requires_grad else rounded
         return scale, zero_point
 
-    def apply(self, x: Tensor, scale: Tensor, zero_point: Tensor | None, **extras: bool) -> Fused:
+    def apply(
+        self, x: Tensor, scale: Tensor, zero_point: Tensor | None, bounds: Bounds = None, **extras: bool
+    ) -> Fused:
         """Fake-quantize with these qparams. The `extras` are those of the fused kernel, where it runs."""
         if self.clips and (width := fused.row_width(x, self.codes, self.tiling)):
             done = fused.fake_quantize(x, scale, zero_point, self.codes, width, **extras)
         else:
             done = Fused(fake_quantize(x, scale, zero_point, self.codes, self.tiling, clips=self.clips))
-        self._show(x, done.result, scale, zero_point)
+        self._show(x, done.result, scale, zero_point, bounds)
         return done
 
     @property
@@ -121,11 +130,14 @@ class Quantizer:
                 if isinstance(value, Tensor) and value.device != device:
                     setattr(self, key, value.detach().to(device).requires_grad_(value.requires_grad))
 
-    def _show(self, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
+    def _show(
+        self, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None, bounds: Bounds = None
+    ) -> None:
         context = self.context
         # Compiled code measures on every step, since a switch that flips would compile it again.
         if context.in_step and (torch.compiler.is_compiling() or context.measure) and x.numel():
-            self._measure(x.detach(), result.detach(), scale.detach(), zero_point)
+            kept = x.detach() if bounds is None else x.detach().clamp(*bounds)  # the rest is cut off anyway
+            self._measure(kept, result.detach(), scale.detach(), zero_point)
         if context.probe is not None:
             context.probe(self, x, result, scale, zero_point)
 
@@ -168,13 +180,13 @@ class ActivationQuantizer(Quantizer):
         """Whether ranges still set the scale. A learned one leaves them once it trains."""
         return self.observes and not (self.learned and self.context.quantize and self.ready)
 
-    def run(self, x: Tensor, observe: bool, bounds: tuple[float, float] | None) -> Fused:
+    def run(self, x: Tensor, observe: bool, bounds: Bounds) -> Fused:
         """Observe `x` if asked, and fake-quantize it once that is switched on."""
         context, observe = self.context, observe and self.gathers
         if context.quantize and self.scale is not None:
             with_codes = torch.is_grad_enabled()
             done = self.apply(
-                x, *self.qparams(x), with_codes=with_codes, with_ends=observe and not self.searches
+                x, *self.qparams(x), bounds, with_codes=with_codes, with_ends=observe and not self.searches
             )
         elif context.quantize and self.dynamic:
             done = Fused(self(x))
@@ -188,7 +200,7 @@ class ActivationQuantizer(Quantizer):
             self.observe(x, bounds)
         return done
 
-    def observe(self, x: Tensor, bounds: tuple[float, float] | None = None) -> None:
+    def observe(self, x: Tensor, bounds: Bounds = None) -> None:
         """Note the range of `x`, or of `x` clamped to `bounds`. Seeing a tensor again changes nothing."""
         if not self.gathers or x.numel() == 0:
             return
@@ -203,7 +215,7 @@ class ActivationQuantizer(Quantizer):
         reach = torch.stack([-low, high]).clamp(min=0).masked_fill(unusable, math.inf)
         self.seen.copy_(torch.maximum(self.seen, reach))
 
-    def _note_ends(self, low: float, high: float, bounds: tuple[float, float] | None) -> None:
+    def _note_ends(self, low: float, high: float, bounds: Bounds) -> None:
         """What `observe` does, for extremes that the fused kernel has found on the CPU."""
         floor, ceiling = bounds or (-math.inf, math.inf)
         reach = (-max(low, floor), min(high, ceiling)) if math.isfinite(high - low) else (math.inf, math.inf)

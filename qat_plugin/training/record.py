@@ -17,6 +17,7 @@ from qat_plugin.config.rules import lineage
 from qat_plugin.training import multiply_adds, op_kinds
 from qat_plugin.training.borrowing import Borrowing
 from qat_plugin.training.folding import is_foldable
+from qat_plugin.training.hooks import around_calls
 from qat_plugin.training.observers import thin
 from qat_plugin.training.tree import attachment, context_of, named_modules, units
 
@@ -91,11 +92,11 @@ class Recorder(TorchFunctionMode):
     def watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
         kind = _kind_of_module(module)
 
-        def enter(module: nn.Module, args: Any) -> None:
+        def enter() -> None:
             self._stack.append((name, self._count))
             self._hidden += kind is not None
 
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
+        def leave(args: Any, kwargs: Any, output: Any) -> None:
             self._hidden -= kind is not None
             with self._hide() as visible:
                 if visible and kind is not None:
@@ -104,8 +105,7 @@ class Recorder(TorchFunctionMode):
                 if visible:
                     self._note_return(name, module, output, first_value)
 
-        stack.callback(module.register_forward_pre_hook(enter).remove)
-        stack.callback(module.register_forward_hook(leave, prepend=True, always_call=True).remove)
+        stack.enter_context(around_calls(module, enter, leave))
 
     @property
     def _where(self) -> str:
@@ -124,7 +124,7 @@ class Recorder(TorchFunctionMode):
         if name == "batch_norm" and is_foldable(module):
             self._add("norm", tensors[:1], outputs, name=self._where)
             return
-        inputs = [t for t in tensors if t in self._values]
+        inputs = [t for t in tensors if self._is_known(t)]
         self._borrowing.note_op(name, self._where, module, tensors, outputs, on_data=bool(inputs))
         if not inputs:
             return
@@ -136,7 +136,7 @@ class Recorder(TorchFunctionMode):
 
     def _note_return(self, name: str, module: nn.Module, output: Any, first_value: int) -> None:
         self.record.calls[name] += 1
-        if isinstance(output, Tensor) and self._values.get(output, -1) >= first_value:
+        if isinstance(output, Tensor) and self._is_known(output) and self._values[output] >= first_value:
             self.record.returns.append((name, self._values[output]))
             if output.numel() and output.is_floating_point():
                 flat = output.detach().flatten()
@@ -149,10 +149,21 @@ class Recorder(TorchFunctionMode):
             self._add("output", _floats(output), [])
 
     def _add(self, kind: str, inputs: list[Tensor], outputs: list[Tensor], **details: Any) -> None:
-        used = tuple(self._values[t] if t in self._values else self._new(t) for t in inputs)
+        used = tuple(self._values[t] if self._is_known(t) else self._new(t) for t in inputs)
         made = tuple(self._new(t) for t in outputs)
         in_model = any(attachment(self._modules[name]) is not None for name, _ in self._stack)
         self.record.nodes.append(Node(kind, used, made, in_model=in_model, **details))
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        """FSDP and backward hooks hand on a view of a whole tensor, and no op shows that."""
+        base = None if tensor in self._values else tensor._base
+        if (
+            base is not None
+            and base in self._values
+            and (base.shape, base.stride()) == (tensor.shape, tensor.stride())
+        ):
+            self._values[tensor] = self._values[base]
+        return tensor in self._values
 
     def _new(self, tensor: Tensor) -> int:
         self._values[tensor] = self._count

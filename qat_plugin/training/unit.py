@@ -1,5 +1,6 @@
 """One weight of a layer in training, with the quantizers around its product."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,20 @@ from qat_plugin.numerics.fused import Compact, Fused
 from qat_plugin.numerics.ops import Conv
 from qat_plugin.training.context import Context
 from qat_plugin.training.folding import norm_affine, rounded_bias
-from qat_plugin.training.quantizer import ActivationQuantizer, Qparams, Quantizer, tiled_shape, weight_tiling
+from qat_plugin.training.quantizer import (
+    ActivationQuantizer,
+    Qparams,
+    Quantizer,
+    rows_of,
+    tiled_shape,
+    weight_tiling,
+)
 from qat_plugin.training.saving import saving_compactly
 from qat_plugin.training.sites import Site
 from qat_plugin.training.slots import Slot
 from qat_plugin.training.tree import whole
+
+_CHUNK = 2**20
 
 
 class FakeQuantUnit:
@@ -50,7 +60,7 @@ class FakeQuantUnit:
         return self.run(lambda: self._product(layer, x), x)
 
     def run(self, compute: Callable[[], Any], x: Any) -> Any:
-        """Call code that multiplies `x` by this weight, so that a record of the data flow shows it as one op."""
+        """Call code that multiplies `x` by this weight, so that a data-flow record shows it as one op."""
         recorder = self.context.recorder
         return compute() if recorder is None else recorder.layer(self, compute, x)
 
@@ -72,10 +82,7 @@ class FakeQuantUnit:
         if quantizer.scale is None and rows_decide:
             rows = quantizer(rows)
         else:
-            scale, zero_point = (
-                t if t is None or t.ndim == 0 else t[flat] for t in quantizer.qparams(weight)
-            )
-            rows = quantizer.apply(rows, scale, zero_point).result  # type: ignore[arg-type]
+            rows = quantizer.apply(rows, *rows_of(quantizer.qparams(weight), flat)).result
         return rows.view(*indices.shape, self.shape[1])
 
     def weight_source(self, layer: Any) -> Tensor:
@@ -86,8 +93,13 @@ class FakeQuantUnit:
         quantizer = self.weight_quantizer
         assert quantizer is not None
         source = self.weight_source(layer)
-        scale, zero_point = quantizer.qparams(source)
-        return quantize(source, scale, zero_point, quantizer.codes, quantizer.tiling), (scale, zero_point)
+        qparams = quantizer.qparams(source)
+        codes = torch.empty(source.shape, dtype=quantizer.codes.dtype, device="cpu")
+        # A few rows at a time, since rounding takes a float copy of them.
+        step = max(1, _CHUNK // max(1, math.prod(source.shape[1:])))
+        for rows in (slice(start, start + step) for start in range(0, len(source), step)):
+            codes[rows] = quantize(source[rows], *rows_of(qparams, rows), quantizer.codes, quantizer.tiling)
+        return codes, qparams
 
     @property
     def scale_shape(self) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qat_plugin.numerics import reference
+from qat_plugin.numerics import fused, reference
 from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.numerics.tiling import Tiling
 from qat_plugin.training.observers import thin
@@ -43,7 +43,13 @@ class Verifier:
         # Identity hooks keep this small graph out of any activation checkpoint around it.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
             leaf = rows.clone().requires_grad_()
-            fake_quantize(leaf, scale, zero_point, quantizer.codes, Tiling(0)).sum().backward()
+            # One scale takes other code than a scale for each row.
+            tiling, index = (Tiling(), 0) if quantizer.tiling.axis is None else (Tiling(0), slice(None))
+            qparams = scale[index].clone(), None if zero_point is None else zero_point[index].clone()
+            if width := fused.row_width(leaf, quantizer.codes, tiling):
+                fused.fake_quantize(leaf, *qparams, quantizer.codes, width).result.sum().backward()
+            else:
+                fake_quantize(leaf, *qparams, quantizer.codes, tiling).sum().backward()
         mask = reference.gradients(*operands, quantizer.codes, Tiling(0), np.ones_like(operands[0]))[0]
         assert leaf.grad is not None
         _compare(quantizer, "gradient", leaf.grad, torch.as_tensor(mask).to(leaf.dtype))
@@ -52,7 +58,7 @@ class Verifier:
 def _compare(quantizer: Quantizer, what: str, got: Tensor, expected: Tensor) -> None:
     if wrong := int((got != expected).sum()):
         raise RuntimeError(
-            f"verify=True: the {what} of {quantizer.name} ({quantizer.spec}) differs from the NumPy reference in "
-            f"{wrong} of {got.numel()} places. This is a fault in qat_plugin or torch on this device; do not "
-            "deploy this model."
+            f"verify=True: the {what} of {quantizer.name} ({quantizer.spec}) differs from the NumPy reference "
+            f"in {wrong} of {got.numel()} places. This is a fault in qat_plugin or torch on this device; "
+            "do not deploy this model."
         )

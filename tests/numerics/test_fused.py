@@ -76,7 +76,9 @@ def test_scales_from_each_rows_range_equal_the_plain_ones(seed, shape, fmt, tili
 @given(st.integers(0, 999), shapes, formats.filter(lambda fmt: fmt.bits <= 8))
 def test_codes_give_the_result_back_and_ends_are_the_extremes(seed, shape, fmt):
     x, scale, zero_point = operands(seed, shape, fmt, Tiling(), True)
-    result, codes, ends = fused.fake_quantize(x, scale, zero_point, fmt, x.numel(), with_codes=True, with_ends=True)
+    result, codes, ends = fused.fake_quantize(
+        x, scale, zero_point, fmt, x.numel(), with_codes=True, with_ends=True
+    )
     assert codes.tensor.dtype == torch.uint8
     assert torch.equal(codes.expand(codes.tensor), result)
     assert ends == (min(0, x.min()), max(0, x.max()))
