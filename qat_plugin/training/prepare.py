@@ -75,8 +75,8 @@ def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limi
     layers = [name for name in choices if kind_of(modules[name])]
     if not layers:
         raise ValueError(
-            f"This {type(model).__name__} has nothing to quantize: no Linear, convolution, embedding, attention "
-            "or recurrent layer. Declare a layer of your own with register_layer."
+            f"This {type(model).__name__} has nothing to quantize: no Linear, convolution, embedding, "
+            "attention or recurrent layer. Declare a layer of your own with register_layer."
         )
     if unmatched:
         close = difflib.get_close_matches(unmatched[0].pattern, layers, 3, 0.3) or layers[:3]
