@@ -5,9 +5,11 @@ called, and its sessions are a cache, as other engines' packed weights are.
 """
 
 import threading
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from qat_plugin.config.rules import lineage
 from qat_plugin.export.onnx.copying import Detour
@@ -46,7 +48,7 @@ class GraphForward(Detour):
 
     def __init__(self, module: nn.Module, unit: IntegerUnit) -> None:
         super().__init__(module)
-        self.unit = unit  # its cache is dropped by copies, moves and loads, and so holds the sessions
+        self.unit = unit  # its cache is dropped by copies, casts and loads, and so holds the sessions
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from qat_plugin.export.onnx.session import Session
@@ -73,6 +75,12 @@ class GraphUnit(IntegerUnit):
         if isinstance(op, ops.Linear) and fits:
             return "onnxruntime MatMulNBits", False
         return "onnxruntime float from packed weights", False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every Trainer call moves the model, and only a cast makes its graphs stale."""
+        kept = dict(self.cache) if fn(torch.empty(0)).dtype == torch.float32 else {}
+        super()._apply(fn, recurse).cache.update(kept)
+        return self
 
     def extra_repr(self) -> str:
         return f"engine={ENGINE}"

@@ -1,5 +1,6 @@
 """One module, exported for one kind of call and loaded into onnxruntime."""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,10 @@ class _SizeLimits:
         if env := next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None):
             asserts = [it for some in env.deferred_runtime_asserts.values() for it in some]
             self.conditions = [env.replace(it.expr) for it in (*env.guards, *asserts)]
+            # A comparison with a constant may show only as a narrower range.
+            for symbol in {symbol for size in self.sizes for symbol in getattr(size, "free_symbols", ())}:
+                bounds = env.var_to_range[symbol]
+                self.conditions += [symbol >= bounds.lower, symbol <= min(bounds.upper, sys.maxsize)]
 
     def allow(self, shapes: list[torch.Size]) -> bool:
         sizes = tuple(size for shape in shapes for size in shape)
