@@ -56,8 +56,10 @@ class _SizeLimits:
         self.conditions: list[Any] = []
         self.known: dict[tuple[int, ...], bool] = {}
         if env := next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None):
-            asserts = [it for some in env.deferred_runtime_asserts.values() for it in some]
-            self.conditions = [env.replace(it.expr) for it in (*env.guards, *asserts)]
+            facts: list[Any] = [
+                it for some in (env.guards, *env.deferred_runtime_asserts.values()) for it in some
+            ]
+            self.conditions = [env.replace(it.expr) for it in facts]
             # A comparison with a constant may show only as a narrower range.
             for symbol in {symbol for size in self.sizes for symbol in getattr(size, "free_symbols", ())}:
                 bounds = env.var_to_range[symbol]
