@@ -55,7 +55,8 @@ class _SizeLimits:
         self.sizes = [size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes]
         self.conditions: list[Any] = []
         self.known: dict[tuple[int, ...], bool] = {}
-        if env := next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None):
+        env: Any = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+        if env is not None:
             facts: list[Any] = [
                 it for some in (env.guards, *env.deferred_runtime_asserts.values()) for it in some
             ]
