@@ -136,3 +136,12 @@ def test_a_transposed_convolution_honours_output_size(size, output_padding):
     assert sqnr(expected, quantized(layer, x, scheme=SIXTEEN_BITS)(x, size)) > 70
     prepared = quantized(layer, x)
     assert sqnr(prepared(x, output_size=size), convert(prepared)(x, output_size=size)) > 60
+
+
+def test_a_bilinear_layer_runs_on_its_rounded_weight(tmp_path):
+    torch.manual_seed(0)
+    layer, inputs = nn.Bilinear(4, 3, 2), (torch.randn(5, 4), torch.randn(5, 3))
+    prepared = quantized(layer, *inputs, scheme=WEIGHTS_ONLY)
+    expected = nn.functional.bilinear(*inputs, rounded(layer.weight), layer.bias)
+    torch.testing.assert_close(prepared(*inputs), expected)
+    assert_deploys(prepared, layer, tmp_path, *inputs)
