@@ -42,7 +42,7 @@ class Record:
     """Plain data, so that ranks can exchange it."""
 
     nodes: list[Node] = field(default_factory=list)
-    returns: list[tuple[str, int]] = field(default_factory=list)  # a module and a value made inside it
+    returns: list[tuple[str, int]] = field(default_factory=list)  # a module and a value that it hands on
     calls: Counter[str] = field(default_factory=Counter)
     borrowed: dict[str, str] = field(default_factory=dict)  # a unit, and who else computes with its weight
     multiply_adds: Counter[str] = field(default_factory=Counter)  # by unit
@@ -56,6 +56,7 @@ class Recorder(TorchFunctionMode):
         self.samples: dict[str, list[Tensor]] = {}  # of each module's output, should it get a quantizer
         self._values = WeakTensorKeyDictionary()
         self._count = 0
+        self._read: set[int] = set()
         self._stack: list[tuple[str, int]] = []
         self._hidden = 0
         self._names = {unit: name for name, _, unit in units(model)}
@@ -136,8 +137,10 @@ class Recorder(TorchFunctionMode):
 
     def _note_return(self, name: str, module: nn.Module, output: Any, first_value: int) -> None:
         self.record.calls[name] += 1
-        if isinstance(output, Tensor) and self._is_known(output) and self._values[output] >= first_value:
-            self.record.returns.append((name, self._values[output]))
+        value = self._values[output] if isinstance(output, Tensor) and self._is_known(output) else None
+        # An Identity will do too, while nothing else has read the value.
+        if value is not None and (value >= first_value or value not in self._read):
+            self.record.returns.append((name, value))
             if output.numel() and output.is_floating_point():
                 flat = output.detach().flatten()
                 self.samples.setdefault(name, []).append(
@@ -150,6 +153,7 @@ class Recorder(TorchFunctionMode):
 
     def _add(self, kind: str, inputs: list[Tensor], outputs: list[Tensor], **details: Any) -> None:
         used = tuple(self._values[t] if self._is_known(t) else self._new(t) for t in inputs)
+        self._read.update(used)
         made = tuple(self._new(t) for t in outputs)
         in_model = any(attachment(self._modules[name]) is not None for name, _ in self._stack)
         self.record.nodes.append(Node(kind, used, made, in_model=in_model, **details))

@@ -58,7 +58,7 @@ class Verifier:
 def _compare(quantizer: Quantizer, what: str, got: Tensor, expected: Tensor) -> None:
     if wrong := int((got != expected).sum()):
         raise RuntimeError(
-            f"verify=True: the {what} of {quantizer.name} ({quantizer.spec}) differs from the NumPy reference "
-            f"in {wrong} of {got.numel()} places. This is a fault in qat_plugin or torch on this device; "
-            "do not deploy this model."
+            f"verify=True: the {what} of {quantizer.name} ({quantizer.spec}) differs from the NumPy "
+            f"reference in {wrong} of {got.numel()} places. This is a fault in qat_plugin or torch on this "
+            "device; do not deploy this model."
         )
