@@ -36,12 +36,11 @@ class Options:
                 "distill adds to the loss, and with several optimizers there are several. Leave it out."
             )
         averages = {"WeightAveraging", "StochasticWeightAveraging"}
-        if self.equalize and any(
-            cls.__name__ in averages for it in trainer.callbacks for cls in type(it).__mro__
-        ):  # type: ignore[attr-defined]
+        kinds = {cls.__name__ for it in trainer.callbacks for cls in type(it).__mro__}  # type: ignore[attr-defined]
+        if self.equalize and kinds & averages:
             raise ValueError(
-                "equalize rescales weights, which must not be averaged with earlier ones. Equalize before the "
-                "fit, with calibrate(prepare(model), batches, equalize=True)."
+                "equalize rescales weights, which must not be averaged with earlier ones. Equalize before "
+                "the fit, with calibrate(prepare(model), batches, equalize=True)."
             )
 
 

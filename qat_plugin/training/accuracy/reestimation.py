@@ -21,7 +21,7 @@ def reestimate(
     calls: Sequence[Call],
     device: torch.device,
 ) -> None:
-    """Replace each norm's statistics by their plain mean over `calls`. A norm that none reaches keeps its own."""
+    """Set each norm's statistics to their plain mean over `calls`. One that none reaches keeps its own."""
     kept = [
         (norm, norm.momentum, norm.num_batches_tracked.clone())
         for norm in norms
