@@ -4,13 +4,17 @@ import math
 from dataclasses import dataclass
 
 
+class _Kind:
+    """LightningCLI saves a pure dataclass by its fields alone, and would read `MSE()` back as `MinMax()`."""
+
+
 @dataclass(frozen=True)
-class MinMax:
+class MinMax(_Kind):
     """The smallest and largest value: of every training batch so far, or of a weight as it is now."""
 
 
 @dataclass(frozen=True)
-class EMA:
+class EMA(_Kind):
     """A moving average of each step's smallest and largest value. On a weight it equals `MinMax`."""
 
     decay: float = 0.99
@@ -21,7 +25,7 @@ class EMA:
 
 
 @dataclass(frozen=True)
-class Percentile:
+class Percentile(_Kind):
     """The range from the `100 - q`th to the `q`th percentile, averaged over steps."""
 
     q: float = 99.99
@@ -32,17 +36,17 @@ class Percentile:
 
 
 @dataclass(frozen=True)
-class MSE:
+class MSE(_Kind):
     """The range with the least squared quantization error, averaged over steps."""
 
 
 @dataclass(frozen=True)
-class Dynamic:
+class Dynamic(_Kind):
     """The smallest and largest value of each tensor as it arrives, in deployment too."""
 
 
 @dataclass(frozen=True)
-class Fixed:
+class Fixed(_Kind):
     """A given scale and zero point."""
 
     scale: float
@@ -59,7 +63,7 @@ Observed = MinMax | EMA | Percentile | MSE
 
 
 @dataclass(frozen=True)
-class Learned:
+class Learned(_Kind):
     """Set by `init` in calibration, then trained by gradient. `lr` is the relative change a step."""
 
     init: Observed = MSE()

@@ -8,6 +8,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 _MOST_CALIBRATION_STEPS = 8
+# What "auto" stands for. It is a word, so that it stays what it is through a config file.
+_AUTO = {"freeze_bn": "60%", "freeze_qparams": "80%"}
 _MARK = re.compile(r"(\d+(?:\.\d+)?)\s*(ep|%)", re.IGNORECASE)
 
 
@@ -38,23 +40,19 @@ class Time(NamedTuple):
 NEVER = Time(math.inf, math.inf)
 
 
-class _Default(str):
-    """A mark that the user did not write, and that therefore gives way to those they did."""
-
-
 @dataclass(frozen=True)
 class Schedule:
     """When each phase begins: a count of optimizer steps, `"2ep"`, `"60%"` of the run, or `None` for never.
 
     Args:
         start: Fake quantization. Calibration takes the few steps before, or the run's first ones.
-        freeze_bn: BatchNorm's running statistics stop moving.
-        freeze_qparams: Scales and zero points stop moving, those of weights too.
+        freeze_bn: BatchNorm's running statistics stop moving. `"auto"` is 60%, or as the others allow.
+        freeze_qparams: Scales and zero points stop moving, those of weights too. `"auto"` is 80%.
     """
 
     start: int | str | None = 0
-    freeze_bn: int | str | None = _Default("60%")
-    freeze_qparams: int | str | None = _Default("80%")
+    freeze_bn: int | str | None = "auto"
+    freeze_qparams: int | str | None = "auto"
 
     def __post_init__(self) -> None:
         marks = {key: _parse(key, mark) for key, mark in self._written().items()}
@@ -64,13 +62,14 @@ class Schedule:
 
     def resolve(self, length: Time, steps_per_epoch: float) -> "Timeline":
         """Place the marks in a run of this length. Whatever is unknown or unlimited is `inf`."""
-        times = {key: _place(key, mark, length) for key, mark in vars(self).items()}
+        marks = {**_AUTO, **{key: mark for key, mark in vars(self).items() if mark != "auto"}}
+        times = {key: _place(key, mark, length) for key, mark in marks.items()}
         steps = {key: time.in_steps(steps_per_epoch) for key, time in times.items()}
         for first, second in itertools.combinations(self._written(), 2):
             if math.inf > steps[first] > steps[second] + 1e-9:
                 where = f" In this run they fall on steps {steps[first]:.0f} and {steps[second]:.0f}."
                 raise self._out_of_order(first, second, where)
-        if isinstance(self.freeze_bn, _Default) and steps["freeze_bn"] > steps["freeze_qparams"]:
+        if self.freeze_bn == "auto" and steps["freeze_bn"] > steps["freeze_qparams"]:
             times["freeze_bn"] = times["freeze_qparams"]
         if self.freeze_bn is not None and steps["freeze_qparams"] < times["freeze_bn"].in_steps(
             steps_per_epoch
@@ -81,7 +80,8 @@ class Schedule:
         return Timeline(**times, calibration_steps=calibration_steps, steps_per_epoch=steps_per_epoch)
 
     def _written(self) -> dict[str, int | str]:
-        return {key: mark for key, mark in vars(self).items() if not isinstance(mark, _Default | None)}
+        marks = {key: mark for key, mark in vars(self).items() if mark is not None}
+        return {key: mark for key, mark in marks.items() if mark != "auto" or key not in _AUTO}
 
     def _out_of_order(self, first: str, second: str, detail: str = "") -> ValueError:
         return ValueError(
@@ -137,7 +137,7 @@ def _place(key: str, mark: int | str | None, length: Time) -> Time:
         return Time(math.inf, amount)
     if length == NEVER:
         raise ValueError(
-            f"Schedule's {key} is {mark!r}, but the run has no end to take a percentage of. Set the Trainer's "
-            "max_steps or max_epochs, or count in steps or epochs: Schedule(0, '6ep', '8ep')."
+            f"Schedule's {key} is {mark!r}, but the run has no end to take a percentage of. Set the "
+            "Trainer's max_steps or max_epochs, or count in steps or epochs: Schedule(0, '6ep', '8ep')."
         )
     return Time(length.steps * amount / 100, length.epochs * amount / 100)

@@ -28,8 +28,8 @@ class RuleConfig:
 @dataclass
 class ScheduleConfig:
     start: Any = Schedule.start
-    freeze_bn: Any = str(Schedule.freeze_bn)
-    freeze_qparams: Any = str(Schedule.freeze_qparams)
+    freeze_bn: Any = Schedule.freeze_bn
+    freeze_qparams: Any = Schedule.freeze_qparams
 
 
 @dataclass

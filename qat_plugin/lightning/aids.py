@@ -1,5 +1,6 @@
 """The parts of a fit that call the model a second time: distillation, equalization and re-estimation."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from qat_plugin.training.accuracy.equalization import equalize
 from qat_plugin.training.calls import Call, CallCatcher, aside
 from qat_plugin.training.context import Context
 from qat_plugin.training.ranges import Ranges
-from qat_plugin.training.record import Record
+from qat_plugin.training.record import Record, eagerly
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Options:
             raise ValueError(
                 "distill adds to the loss, and with several optimizers there are several. Leave it out."
             )
+        if self.distill and _is_compiled(trainer.lightning_module):
+            warnings.warn("distill hooks into every step, so this fit runs uncompiled.", stacklevel=2)
         averages = {"WeightAveraging", "StochasticWeightAveraging"}
         kinds = {cls.__name__ for it in trainer.callbacks for cls in type(it).__mro__}  # type: ignore[attr-defined]
         if self.equalize and kinds & averages:
@@ -42,6 +45,11 @@ class Options:
                 "equalize rescales weights, which must not be averaged with earlier ones. Equalize before "
                 "the fit, with calibrate(prepare(model), batches, equalize=True)."
             )
+
+
+def _is_compiled(model: nn.Module) -> bool:
+    marks = ("_compiler_ctx", "_compiled_call_impl", "dynamo_ctx")
+    return any(vars(module).get(mark) for module in model.modules() for mark in marks)
 
 
 class Aids:
@@ -65,6 +73,7 @@ class Aids:
         self._keeps = self._low_bits and quantizing and 0 < steps_to_freeze <= reestimation.BATCHES
         wants_sample = self.context.phase > Phase.FLOAT and not self.sample
         if self._keeps or wants_sample or (quantizing and self._options.distill):
+            batch.enter_context(eagerly())  # compiled code would miss the hooks, or compile for each batch
             batch.enter_context(self._catcher.catching())
 
     def before_backward(self, loss: Tensor, loss_scale: Tensor | float) -> None:

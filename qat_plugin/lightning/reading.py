@@ -1,15 +1,18 @@
 """Reading a Lightning checkpoint without importing or running anything that it names."""
 
+import io
+import math
 import os
 import pickle
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from qat_plugin.config.schedule import Phase
@@ -17,23 +20,25 @@ from qat_plugin.training.compatibility import check_version, damage_reported
 from qat_plugin.training.snapshot import KEY, VERSION
 
 Checkpoint = dict[str, Any]
+_SHARDED_REST = "meta.pt"  # all that a sharded checkpoint holds besides weights and optimizers
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     files, name = url_to_fs(path := os.fspath(path))
-    if files.isdir(name):
-        raise ValueError(
-            f"{path} is a folder. If it is a sharded checkpoint, make one file of it first: "
-            f"python -m lightning.pytorch.utilities.consolidate_checkpoint {path}"
-        )
-    damaged = f"{path} is truncated or damaged, or is no checkpoint. Use an earlier one, or copy it again."
-    with files.open(name, "rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(damaged)
+    sharded = files.isfile(f"{name}/{_SHARDED_REST}")
+    if files.isdir(name) and not sharded:
+        raise ValueError(f"{path} is a folder, and no sharded checkpoint. Name a .ckpt file.")
+    with files.open(f"{name}/{_SHARDED_REST}" if sharded else name, "rb") as file:
         try:
             checkpoint = _load(file)
+            if sharded:
+                checkpoint["state_dict"] = _join_shards(files, name)
+        except MemoryError:
+            raise
         except Exception as error:  # a broken pickle can raise anything
-            raise ValueError(damaged) from error
+            raise ValueError(
+                f"{path} is truncated or damaged, or is no checkpoint. Use an earlier one, or copy it again."
+            ) from error
     weights = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
     if any(isinstance(leaf, _StandIn) for leaf in tree_leaves(weights)):
         raise ValueError(
@@ -52,6 +57,8 @@ def phase_of(checkpoint: Checkpoint) -> Phase:
 
 
 def _load(file: Any) -> Any:
+    if not zipfile.is_zipfile(file):
+        raise ValueError("not a zip file")
     try:
         file.seek(0)
         return torch.load(file, map_location="cpu", weights_only=True)
@@ -61,15 +68,38 @@ def _load(file: Any) -> Any:
         return torch.load(file, map_location="cpu", weights_only=False, pickle_module=tensors_only)
 
 
+def _join_shards(files: Any, folder: str) -> dict[str, Tensor]:
+    """The weights that FSDP2 saved. torch's own reader would unpickle their index without limits."""
+    with files.open(f"{folder}/.metadata", "rb") as file:
+        index = _TensorsOnly(file).load()
+    pieces = defaultdict(list)
+    for item, place in index.storage_data.items():
+        if item.fqn.startswith("state_dict."):
+            shard = f"{folder}/{os.path.basename(place.relative_path)}"
+            data = files.cat_file(shard, place.offset, place.offset + place.length)
+            pieces[item.fqn].append((getattr(item, "offset", ()), _load(io.BytesIO(data))))
+    weights = {}
+    for key, parts in pieces.items():
+        shape = index.state_dict_metadata[key].size
+        if sum(part.numel() for _, part in parts) != math.prod(shape):
+            raise ValueError(f"the shards of {key} do not add up to {shape}")
+        whole = weights[key.removeprefix("state_dict.")] = parts[0][1].new_empty(shape)
+        for corner, part in parts:
+            whole[tuple(slice(at, at + size) for at, size in zip(corner, part.shape, strict=True))] = part
+    return weights
+
+
 class _TensorsOnly(pickle.Unpickler):
     """Builds tensors and plain containers, and an inert stand-in for every other name in the file."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return partial(torch._utils._rebuild_tensor_v2)  # a pickle can set attributes on what it gets
-        return type("StandIn", (_StandIn,), {})
+        # A pickle can set attributes on what it is given, so none of these is both shared and writable.
+        known = {
+            "collections.OrderedDict": OrderedDict,
+            "torch.Size": torch.Size,
+            "torch._utils._rebuild_tensor_v2": partial(torch._utils._rebuild_tensor_v2),
+        }
+        return known.get(f"{module}.{name}") or type("StandIn", (_StandIn,), {})
 
 
 class _StandIn:
@@ -79,4 +109,7 @@ class _StandIn:
     def __call__(self, *args: Any, **kwargs: Any) -> "_StandIn":
         return self
 
-    __init__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {})
+
+    __init__ = __setitem__ = append = extend = add = _ignore

@@ -58,6 +58,10 @@ class Run:
         self._loss_scale: Tensor | float = 1.0
         self._step = trainer.global_step
         self._logs = self._printed = False
+        # Each phase has graphs of its own, and past its limit torch.compile would go on eagerly.
+        limit = torch._dynamo.config.recompile_limit * len(Phase)
+        self._fit = ExitStack()
+        self._fit.enter_context(torch._dynamo.config.patch(recompile_limit=limit))
 
     def start_batch(self, batch_idx: int) -> None:
         self._batch.close()
@@ -143,6 +147,7 @@ class Run:
 
     def stop(self) -> None:
         self._batch.close()
+        self._fit.close()
         self._optimizer.stop()
         self._ranges.discard()
         self._ranges.warn_of_odd_batches()

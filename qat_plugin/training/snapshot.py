@@ -1,5 +1,6 @@
 """A prepared model's quantizer state as plain data, which `torch.load(weights_only=True)` reads."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -199,6 +200,11 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
             f"The saved scale of {quantizer.name} is damaged: it must be positive, and have the shape "
             f"{tuple(scale_shape)}. Restore the file from a copy."
         )
+    shapes = {"zero_point": scale_shape, "range": (2, *scale_shape), "count": (), "rejected": ()}
+    shapes |= dict.fromkeys(("scale_moments", "zero_point_moments"), (3, math.prod(scale_shape)))
+    for key, shape in shapes.items():
+        if key in data and data[key].shape != shape:
+            raise ValueError(f"The saved {key} of {quantizer.name} is damaged. Restore the file from a copy.")
     for key in _TENSORS:
         if hasattr(quantizer, key):
             setattr(quantizer, key, data[key].to(quantizer.error.device, copy=True) if key in data else None)
