@@ -18,7 +18,6 @@ from tests.models import sqnr, trainer
 from tests.zoo import ZOO
 
 # timm's ResNet starts with the last gain of each block at zero.
-pytestmark = pytest.mark.filterwarnings("ignore:.*nothing but zeros")
 
 TRANSFORMERS = ("vit", "transformer", "bert", "gpt2", "llama")
 # A table of positions that is a bare parameter, and the BatchNorm of a branch that the first step skips.

@@ -47,7 +47,9 @@ def assemble(model: nn.Module, parts: Parts) -> nn.Module:
         name for name, units in parts.units.items() if any(unit.exchanges_codes for unit in units.values())
     ]
     for outer in {outer for name in (*integer, *parts.outputs) for outer in lineage(name) if outer != name}:
-        scope.enclose(modules[outer])
+        # Hooks cost time, and nobody calls part of a numbered block alone. If they do, it is only slower.
+        if not any(part.isdigit() for part in outer.split(".")[:-1]):
+            scope.enclose(modules[outer])
     avoid_fused_paths(modules[outer] for name in parts.units for outer in lineage(name))
     # torch picks some float kernels by requires_grad, so a model with nothing quantized keeps its flags.
     return (result.requires_grad_(False) if parts.units else result).eval()

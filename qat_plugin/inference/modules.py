@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.inference.engines.interface import Grid
 from qat_plugin.inference.scope import hand_on
 from qat_plugin.inference.stored import Frozen, to_grid
 from qat_plugin.inference.tensor import IntegerTensor, describe, value_of
@@ -23,14 +24,15 @@ class FoldedNorm(Frozen):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.normalize(x)
-        for child in self.children():  # the dropout and activation that timm's BatchNorm holds
-            x = child(x)
+        for child in self._modules.values():  # the dropout and activation that timm's BatchNorm holds
+            x = x if child is None else child(x)
         return x
 
     def normalize(self, x: Tensor) -> Tensor:
-        value = x.value if isinstance(x, IntegerTensor) else None
-        if isinstance(value, LayerOutput) and not value.folded and value.unit.folds(self, len(x.dims)):  # type: ignore[attr-defined]
-            return hand_on(x.like(value._replace(folded=True)))  # type: ignore[attr-defined]
+        if isinstance(x, IntegerTensor) and isinstance(value := x.value, LayerOutput):
+            unit, layer, codes, folded = value
+            if not folded and unit.folds(self, len(x.dims)):
+                return hand_on(x.like(LayerOutput(unit, layer, codes, True)))
         shape = (-1, *[1] * (x.ndim - 2))
         return x * self.gain.view(shape).to(x.dtype) + self.shift.view(shape).to(x.dtype)
 
@@ -80,6 +82,7 @@ class OutputQuantizer:
 
     def __init__(self, spec: QuantSpec, engine: str) -> None:
         self.spec, self.engine = spec, engine
+        self._last: tuple[list[int], Grid] = [], Grid(1.0, 0)
 
     @staticmethod
     def encode(scale: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -95,8 +98,11 @@ class OutputQuantizer:
             if not (isinstance(output, Tensor) and output.is_floating_point()):
                 return output
             if not output.is_cpu:
-                return fake_quantize(output, *self.qparams(module).unbind(), self.spec.codes, Tiling())  # type: ignore[call-arg]
-        grid = to_grid(self.spec, *self.qparams(module).tolist())
-        return hand_on(
-            IntegerTensor.of(Codes(value_of(output).codes(grid), grid, self.engine), *describe(output))
-        )
+                scale, zero_point = self.qparams(module)
+                return fake_quantize(output, scale, zero_point, self.spec.codes, Tiling())
+        bits = module._buffers[self.BUFFER].tolist()  # type: ignore[union-attr]
+        if self._last[0] != bits:
+            self._last = bits, to_grid(self.spec, *self.qparams(module).tolist())
+        grid = self._last[1]
+        codes = Codes(value_of(output).codes(grid), grid, self.engine)
+        return hand_on(IntegerTensor.of(codes, *describe(output)))

@@ -30,6 +30,7 @@ _ANY_LAYOUT_NAMES = (
 )
 
 _CPU = torch.device("cpu")
+_shapes: dict[Any, Sequence[int]] = {}
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -49,7 +50,7 @@ class IntegerTensor(Tensor):
         value: Value, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False
     ) -> "IntegerTensor":
         self = Tensor._make_wrapper_subclass(IntegerTensor, shape, dtype=dtype, device=_CPU)
-        self.__dict__.update(value=value, dims=tuple(shape), kind=dtype, channels_last=channels_last)
+        self.value, self.dims, self.kind, self.channels_last = value, tuple(shape), dtype, channels_last
         return self
 
     dims: tuple[int, ...]  # `shape` and `dtype`, without the trip through `__torch_function__`
@@ -192,7 +193,7 @@ def _copy(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
             return F.pad(tensors[0], argument(args, kwargs, 1, "pad"), value=zero)
         return func(tensors[0], *args[1:], **kwargs)
 
-    return _pick([x], pick)
+    return _pick([x], pick, _shape_after(func, x.dims, args[1:], kwargs))
 
 
 def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
@@ -209,13 +210,23 @@ def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
         options = {key: option for key, option in kwargs.items() if key != "return_indices"}
         return engines.max_pool("auto", tensor, *args[1:6], **options)
 
-    return _pick([x], pick)
+    return _pick([x], pick, _shape_after(func, x.dims, args[1:], kwargs))
 
 
 def _cat(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     if not all(_waiting(x) is not None for x in args[0]):
         return None
     return _pick(args[0], lambda tensors, _: func(tensors, *args[1:], **kwargs))
+
+
+def _shape_after(func: Any, dims: tuple[int, ...], args: Args, kwargs: Kwargs) -> Sequence[int]:
+    """Working a shape out on the meta device takes as long as a small convolution, so the answer is kept."""
+    key = (func, dims, repr((args, kwargs)))
+    if (shape := _shapes.get(key)) is None:
+        if len(_shapes) > 4096:
+            _shapes.clear()
+        shape = _shapes[key] = func(torch.empty(dims, device="meta"), *args, **kwargs).shape
+    return shape
 
 
 def _pick(

@@ -50,14 +50,15 @@ class IntegerUnit(Frozen):
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
         if not (self.exchanges_codes and (isinstance(x, IntegerTensor) or x.is_cpu)):
             return self._in_float(layer, x.to_float() if isinstance(x, IntegerTensor) else x)
-        op, packed, input = self.slot.op, self._modules.get("packed"), self._modules.get("input")
-        assert op is not None and isinstance(packed, PackedWeight) and isinstance(input, FrozenQuantizer)
         shape, dtype, channels_last = describe(x)
-        self._check(shape, packed.shape)
-        value = LayerOutput(self, layer, value_of(x).codes(input.grid), folded=False)
-        if isinstance(op, ops.Linear) and not self.feeds_codes and self.norm is None:
+        last = self.cache.get("last input")
+        if last is None or last[0] != shape:
+            last = self.cache["last input"] = shape, *self._expect(shape)
+        _, grid, output_shape = last
+        value = LayerOutput(self, layer, value_of(x).codes(grid), False)
+        if not self.feeds_codes and self.norm is None and isinstance(self.slot.op, ops.Linear):
             return value.real().to(dtype)
-        result = IntegerTensor.of(value, op.output_shape(shape, packed.shape), dtype, channels_last)
+        result = IntegerTensor.of(value, output_shape, dtype, channels_last)
         return hand_on(result) if self.norm is None else result
 
     def run(self, compute: Callable[[], Any], x: Any) -> Any:
@@ -86,12 +87,12 @@ class IntegerUnit(Frozen):
         return self.norm is not None and self.packed is not None and self.packed.spec.granularity == "tensor"
 
     def folds(self, norm: FoldedNorm, ndim: int) -> bool:
-        assert self.packed is not None and self.slot.input_axis is not None
         if "folds" not in self.cache and norm is self.norm:
+            assert self.packed is not None
             # A negative gain negates its channel's codes, and int8 has no 128.
             negated = self.packed.centered()[norm.gain < 0]
             self.cache["folds"] = self.holds_gain or not bool((negated == -128).any())
-        return norm is self.norm and ndim + self.slot.input_axis == 1 and self.cache["folds"]
+        return norm is self.norm and self.slot.input_axis == 1 - ndim and self.cache["folds"]
 
     def multiply(self, layer: Any, codes: Tensor, folded: bool, output: Grid | None) -> Tensor:
         """Run the integer kernel, packing it on first use."""
@@ -172,12 +173,15 @@ class IntegerUnit(Frozen):
         assert self.norm is not None
         return self.norm.gain.view(-1, *[1] * (ndim - 1))
 
-    def _check(self, shape: tuple[int, ...], weight: tuple[int, ...]) -> None:
-        axis, channels = self.slot.input_axis or -1, weight[1] * self.slot.groups
+    def _expect(self, shape: tuple[int, ...]) -> tuple[Grid, tuple[int, ...]]:
+        """The grid that an input of this shape must be on, and the output's shape."""
+        assert self.packed is not None and self.input is not None and self.slot.op is not None
+        axis, channels = self.slot.input_axis or -1, self.packed.shape[1] * self.slot.groups
         if len(shape) < -axis or shape[axis] != channels or (axis < -1 and len(shape) > 1 - axis):
             raise RuntimeError(
                 f"{self.name} takes {channels} channels on axis {axis}, but got the shape {shape}."
             )
+        return self.input.grid, self.slot.op.output_shape(shape, self.packed.shape)
 
     def extra_repr(self) -> str:
         return f"engine={self.engine}"

@@ -4,10 +4,11 @@ An integer kernel needs its output's grid before it runs, and only the consumer 
 waits until it is asked: for `codes(grid)` by a quantizer, or for `real()` by an op with no integer kernel.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from qat_plugin.inference import engines
@@ -40,6 +41,8 @@ class Codes(NamedTuple):
     engine: str
 
     def codes(self, grid: Grid) -> Tensor:
+        if grid == self.grid:
+            return self.tensor
         if grid[:2] != self.grid[:2]:
             return engines.quantize(self.real(), grid)
         within = grid.low <= self.grid.low and self.grid.high <= grid.high
@@ -84,7 +87,7 @@ class Clamped(NamedTuple):
     high: float
 
     def codes(self, grid: Grid) -> Tensor:
-        return self.value.codes(grid._replace(low=_code(self.low, grid), high=_code(self.high, grid)))
+        return self.value.codes(_between(self.low, self.high, grid))
 
     def real(self) -> Tensor:
         return self.value.real().clamp_(self.low, self.high)
@@ -117,17 +120,18 @@ def clamp(value: Value, low: float, high: float) -> Value:
     if isinstance(value, Codes):
         grid = value.grid
         top = (grid.high - grid.zero_point) * grid.scale
-        if low == 0 and top <= high * (1 + torch.finfo().eps):
-            grid = grid._replace(low=max(grid.low, grid.zero_point))
+        if low == 0 and top <= high * (1 + 2**-23):
+            grid = _between(0.0, math.inf, grid)
             return Codes(value.codes(grid), grid, value.engine)
     return Clamped(value, low, high)
 
 
-def _code(x: float, grid: Grid) -> int:
-    return (
-        round(min(max(x / grid.scale, grid.low - grid.zero_point), grid.high - grid.zero_point))
-        + grid.zero_point
-    )
+@functools.lru_cache(maxsize=4096)
+def _between(low: float, high: float, grid: Grid) -> Grid:
+    """The part of a grid that values from `low` to `high` round to."""
+    least, most = grid.low - grid.zero_point, grid.high - grid.zero_point
+    first, last = (round(min(max(end / grid.scale, least), most)) + grid.zero_point for end in (low, high))
+    return grid._replace(low=first, high=last)
 
 
 def _narrow_(codes: Tensor, grid: Grid) -> Tensor:

@@ -167,7 +167,7 @@ class ActivationQuantizer(Quantizer):
         self.seen = torch.full((2, *shape), -math.inf)
         self.range = torch.zeros(2, *shape)
         self.count = torch.zeros(())  # steps merged into the range
-        self.rejected = torch.zeros(())  # steps left out of it
+        self.rejected = torch.zeros(2)  # steps left out: not finite, or all zeros before any other
         if isinstance(spec.qparams, Fixed):
             self.hold_fixed(shape)
 

@@ -50,10 +50,11 @@ class Ranges:
             seen = [
                 part.view_as(t) for part, t in zip(flat.split([t.numel() for t in seen]), seen, strict=True)
             ]
-        # Finding out whether a late layer has a range by now means waiting for the device.
-        slow_work = not context.quantize or context.observed_steps % _SLOW_WORK_EVERY == 0
         for group, group_seen in zip(groups.values(), seen, strict=True):
-            _merge(group, group_seen, may_wait=slow_work or group_seen.is_cpu)
+            _merge(group, group_seen)
+        slow_work = not context.quantize or context.observed_steps % _SLOW_WORK_EVERY == 0
+        if slow_work or all(tensor.is_cpu for tensor in seen):
+            self._take_first_ranges()
         if slow_work and context.quantize:
             self._hold_weights(lambda quantizer: quantizer.searches and not quantizer.learned)
         context.observed_steps += 1
@@ -69,6 +70,7 @@ class Ranges:
             self._hold_weights(lambda quantizer: quantizer.searches or quantizer.learned)
             self.context.phase = Phase.FAKE_QUANT
         self.context.quantize = True
+        self._take_first_ranges()
 
     def freeze_weights(self) -> None:
         self._hold_weights(lambda quantizer: quantizer.scale is None)
@@ -83,7 +85,12 @@ class Ranges:
         if not self.activations or "odd batches" in self.context.warned:
             return
         counts = torch.stack([quantizer.rejected.cpu() for quantizer in self.activations]).tolist()
-        names = [quantizer.name for quantizer, count in zip(self.activations, counts, strict=True) if count]
+        # An output may well start at zero: residual branches are often initialized so.
+        names = [
+            quantizer.name
+            for quantizer, (not_finite, zeros) in zip(self.activations, counts, strict=True)
+            if not_finite or (zeros and quantizer.name.endswith(":input"))
+        ]
         if names and self.context.first_time("odd batches"):
             others = f" and {len(names) - 1} other quantizers" if names[1:] else ""
             warnings.warn(
@@ -91,6 +98,12 @@ class Ranges:
                 "Such batches are left out of the ranges; check the data and the loss.",
                 stacklevel=2,
             )
+
+    def _take_first_ranges(self) -> None:
+        """Start the quantizers that have seen a usable batch by now. Finding out waits for the device."""
+        for quantizer in self.activations:
+            if not quantizer.ready and quantizer.count > 0:
+                quantizer.hold(*quantizer.from_range(-quantizer.range[0], quantizer.range[1]))
 
     @torch.no_grad()
     def _hold_weights(self, wanted: Callable[[Quantizer], bool]) -> None:
@@ -113,15 +126,15 @@ def _borrow_where_empty(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     return low.where(~empty, -reach), high.where(~empty, reach)
 
 
-def _merge(group: Sequence[ActivationQuantizer], seen: Tensor, *, may_wait: bool) -> None:
+def _merge(group: Sequence[ActivationQuantizer], seen: Tensor) -> None:
     """Update quantizers of one spec together. `seen` is [(-low, high), quantizer, *channels]."""
     first, channels = group[0], [1] * (seen.ndim - 2)
     kept = torch.stack([q.range for q in group], 1)
     count, rejected = torch.stack([q.count for q in group]), torch.stack([q.rejected for q in group])
     reach = seen.transpose(0, 1).flatten(1).amax(1)
-    # Zeros say nothing of a range, and would drag an average down. They are odd only as all there is.
+    # Zeros say nothing of a range, and would drag an average down.
     usable = reach.isfinite() & (reach > 0)
-    rejected += (reach == math.inf) | ((reach == 0) & (count == 0))
+    rejected += torch.stack([reach == math.inf, (reach == 0) & (count == 0)], 1)
     merged = merge_range(first.spec.qparams, kept, seen, count.view(-1, *channels))
     kept = merged.where(usable.view(-1, *channels), kept)
     count += usable
@@ -134,10 +147,6 @@ def _merge(group: Sequence[ActivationQuantizer], seen: Tensor, *, may_wait: bool
     torch._foreach_copy_([q.seen for q in group], [torch.full_like(first.seen, -math.inf)] * len(group))
 
     scale, zero_point = first.from_range(-kept[0], kept[1])
-    if may_wait and not all(q.ready for q in group):
-        for index, (quantizer, steps) in enumerate(zip(group, count.tolist(), strict=True)):
-            if steps and not quantizer.ready:
-                quantizer.hold(scale[index], None if zero_point is None else zero_point[index])
     for key, update in (("scale", scale), ("zero_point", zero_point)):
         held = [getattr(q, key) for q in group]
         if update is not None and any(tensor is not None for tensor in held):

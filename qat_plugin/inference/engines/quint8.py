@@ -94,8 +94,12 @@ class Quint8Kernel:
             if self._output is None:
                 x = codes.float().sub_(zero_point) if zero_point else codes.float()
                 return self._run(x, 1.0, zero_point, self._packed)
-            y = self._run(_wrap(codes, 1.0, zero_point), self._packed, 1.0, self._output.zero_point)
-        return _unwrap(y, codes)
+            source, x = vars(codes).get("quint8", (None, None))
+            x = x if source == zero_point else _wrap(codes, 1.0, zero_point)
+            y = self._run(x, self._packed, 1.0, self._output.zero_point)
+        result = _unwrap(y, codes)
+        vars(result)["quint8"] = self._output.zero_point, y  # the same memory, ready for the next kernel
+        return result
 
 
 def sum_rows(table: Tensor, indices: Tensor, starts: Tensor, factors: Tensor) -> Tensor:

@@ -54,4 +54,4 @@ class ConvTranspose(Layer):
 def _pads_first(conv: Any) -> bool:
     """Integer kernels pad with zeros, equally on both sides; any other padding is done before them."""
     sides = conv._reversed_padding_repeated_twice
-    return conv.padding_mode != "zeros" or sides[::2] != sides[1::2]
+    return conv.padding_mode != "zeros" or (conv.padding == "same" and sides[::2] != sides[1::2])
