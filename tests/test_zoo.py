@@ -17,8 +17,6 @@ from qat_plugin.training.placement import sites
 from tests.models import sqnr, trainer
 from tests.zoo import ZOO
 
-# timm's ResNet starts with the last gain of each block at zero.
-
 TRANSFORMERS = ("vit", "transformer", "bert", "gpt2", "llama")
 # A table of positions that is a bare parameter, and the BatchNorm of a branch that the first step skips.
 STAYS_FLOAT = {"vit": {"net.encoder"}, "branching": {"net.bright.1"}}

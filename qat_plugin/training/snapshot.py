@@ -200,7 +200,7 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
             f"The saved scale of {quantizer.name} is damaged: it must be positive, and have the shape "
             f"{tuple(scale_shape)}. Restore the file from a copy."
         )
-    shapes = {"zero_point": scale_shape, "range": (2, *scale_shape), "count": (), "rejected": ()}
+    shapes = {"zero_point": scale_shape, "range": (2, *scale_shape), "count": (), "rejected": (2,)}
     shapes |= dict.fromkeys(("scale_moments", "zero_point_moments"), (3, math.prod(scale_shape)))
     for key, shape in shapes.items():
         if key in data and data[key].shape != shape:
