@@ -5,5 +5,6 @@ defaults:
 
 model:
   name: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+  lr: 1e-5
 scheme: w8a8-dynamic
-trainer: {max_steps: 100}
+trainer: {max_steps: 20}

@@ -1,11 +1,17 @@
 # SmolLM2-135M with 4-bit weights on WikiText-2: data.root=FOLDER
+# The float row is the published model. benchmarks/smollm2.py compares with a float fine-tune.
 defaults:
   - override /model: language_model
   - override /data: wikitext2
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-scheme: w4
-pretrain:
-  trainer: {max_steps: 100}
-trainer: {max_steps: 100, limit_test_batches: 32}
+  lr: 3e-4
+scheme:  # w4 with learned scales. They start at MinMax, since clipping by MSE hurts this model.
+  weight:
+    format: int4
+    granularity: block
+    block_size: 32
+    qparams: {_target_: qat_plugin.Learned, init: {_target_: qat_plugin.MinMax}}
+  activation: null
+trainer: {max_steps: 60, limit_test_batches: 32}

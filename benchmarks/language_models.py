@@ -1,0 +1,76 @@
+"""What the SmolLM2 and DistilBERT benchmarks share: their recipes' settings, one way to fit, and the peer."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+from lightning import Callback, LightningModule, Trainer, seed_everything
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+from torch.utils.data import DataLoader
+
+from qat_plugin import QATCallback
+from qat_plugin.experiments.config import RECIPES, Config, quantization, read_yaml, schedule
+
+
+def read_recipe(name: str) -> DictConfig:
+    overlay = read_yaml(RECIPES / f"{name}.yaml")
+    del overlay["defaults"]
+    return OmegaConf.merge(OmegaConf.structured(Config), overlay)
+
+
+def fit(model: LightningModule, loader: DataLoader, steps: int, *callbacks: Callback) -> LightningModule:
+    """Every contender gets the same batches in the same order, and the same dropout."""
+    seed_everything(0, verbose=False)
+    loader.sampler.generator = torch.Generator().manual_seed(0)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary"), False)
+    trainer = Trainer(
+        max_steps=steps, accelerator="cpu", callbacks=list(callbacks), enable_progress_bar=False, **quiet
+    )
+    trainer.fit(model, loader)
+    return model.eval()
+
+
+def fit_ours(model: LightningModule, loader: DataLoader, recipe: DictConfig) -> nn.Module:
+    """Return the integer model."""
+    with tempfile.TemporaryDirectory() as folder:
+        qat = QATCallback(**quantization(recipe), schedule=schedule(recipe), dirpath=folder)
+        fit(model, loader, recipe.trainer.max_steps, qat)
+    return qat.quantized_model
+
+
+def with_torchao(model: LightningModule) -> LightningModule:
+    """torchao's QAT in the format of `w4`: every Linear and Embedding in symmetric int4, in blocks of 32."""
+    from torchao.quantization import quantize_
+    from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
+
+    int4 = IntxFakeQuantizeConfig(torch.int4, group_size=32, is_symmetric=True)
+    quantize_(
+        model,
+        QATConfig(weight_config=int4, step="prepare"),
+        filter_fn=lambda module, name: isinstance(module, nn.Linear | nn.Embedding),
+    )
+    return model
+
+
+@torch.inference_mode()
+def print_speeds(title: str, calls: Mapping[str, Callable[[], object]], rounds: int) -> None:
+    """Time the calls in turn, and compare each with the first of the same round."""
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()  # kernels pack their weights on the first call
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            seconds[name].append(time.perf_counter() - start)
+    print(f"{title}, {torch.get_num_threads()} threads")
+    for name, own in seconds.items():
+        ratios = [base / it for base, it in zip(next(iter(seconds.values())), own, strict=True)]
+        print(
+            f"  {name:14} {1000 * statistics.median(own):7.1f} ms  {statistics.median(ratios):.2f}x "
+            f"({min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
+        )
