@@ -21,7 +21,7 @@ class Rule:
     """
 
     pattern: str
-    scheme: str | Scheme | None
+    scheme: str | Scheme | None = None  # LightningCLI takes null only where there is a default
     _: KW_ONLY
     layer_type: type[nn.Module] | tuple[type[nn.Module], ...] | None = None
 

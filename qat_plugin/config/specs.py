@@ -84,8 +84,8 @@ class QuantSpec:
 class Scheme:
     """How a layer's weight and its input are quantized. `None` leaves either in float."""
 
-    weight: QuantSpec | None
-    activation: QuantSpec | None
+    weight: QuantSpec | None = None
+    activation: QuantSpec | None = None
 
     def __post_init__(self) -> None:
         for role, spec in (("weight", self.weight), ("activation", self.activation)):

@@ -43,10 +43,6 @@ class QATCallback(spawn.KeepsResults, Callback):
         verify: At each change of phase, check every quantizer against a NumPy reference.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "QATCallback":
-        _join_lightning()
-        return super().__new__(cls)
-
     def __init__(
         self,
         scheme: str | Scheme = "w8a8",
@@ -61,6 +57,7 @@ class QATCallback(spawn.KeepsResults, Callback):
         equalize: bool = False,
         verify: bool = False,
     ) -> None:
+        _join_lightning()
         limits = engine_limits(engine, full_range_weights=full_range_weights)
         self._setup = Setup(resolve_scheme(scheme), check_rules(rules), limits)
         if limits.engine == "onnxruntime":
@@ -181,6 +178,10 @@ class QATCallback(spawn.KeepsResults, Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_run": None, "_results": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _join_lightning()  # a spawned worker is a new program
+        vars(self).update(state)
 
 
 def _check_only_one(trainer: Any) -> None:

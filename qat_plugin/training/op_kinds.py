@@ -29,7 +29,8 @@ _NAMES = {
     "scaled_dot_product_attention multi_head_attention_forward "
     "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell",
     "metadata": "shape size dim ndim numel len dtype device layout is_floating_point requires_grad grad_fn "
-    "is_cuda is_cpu is_meta is_nested is_sparse is_quantized is_inference version register_hook base",
+    "is_cuda is_cpu is_meta is_nested is_sparse is_quantized is_inference version "
+    "register_hook base",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 

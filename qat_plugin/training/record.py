@@ -126,6 +126,9 @@ class Recorder(TorchFunctionMode):
             self._add("norm", tensors[:1], outputs, name=self._where)
             return
         inputs = [t for t in tensors if self._is_known(t)]
+        if name == "view_as" and inputs and args[0] is args[-1]:  # how FSDP hands a module its inputs
+            self._values[result] = self._values[inputs[0]]
+            return
         self._borrowing.note_op(name, self._where, module, tensors, outputs, on_data=bool(inputs))
         if not inputs:
             return
