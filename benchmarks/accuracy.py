@@ -76,9 +76,10 @@ SETUPS: dict[str, Setup] = {
     "float": in_float,
     **{name: partial(ours, scheme=name) for name in ("w8a8", "w4a4", "w2a2")},
     **{f"brevitas-w{bits}a{bits}": partial(brevitas, bits=bits) for bits in (8, 4, 2)},
-    "uniform3": partial(ours, scheme=W3A8),
+    "uniform3": partial(ours, scheme=W3A8, rules=[]),
     "suggested3": partial(suggested, then=ours),
-    "uniform3-calibrated": partial(calibrated, scheme=W3A8),
+    "uniform3-calibrated": partial(calibrated, scheme=W3A8, rules=[]),
+    "uniform3-wide-ends-calibrated": partial(calibrated, scheme=W3A8),
     "suggested3-calibrated": partial(suggested, then=calibrated),
 }
 RESULTS = [

@@ -1,4 +1,6 @@
 import copy
+import itertools
+import random
 
 import pytest
 import torch
@@ -57,9 +59,14 @@ def test_bits_go_to_the_sensitive_layer_and_beat_uniform_ones():
     assert sqnr(model(x), mixed(x)) > sqnr(model(x), even(x)) + 3
 
 
-def test_an_upgrade_is_judged_by_its_gain_for_each_bit():
-    harm = {"large": {2: 10.0, 4: 0.0}, "small": {2: 4.0, 4: 0.0}, "tiny": {2: 3.0, 4: 0.0}}
-    assert allocate(harm, {"large": 100, "small": 20, "tiny": 10}, 3.6) == {"large": 2, "small": 4, "tiny": 4}
+@pytest.mark.parametrize("seed", range(10))
+def test_the_allocation_is_the_best_of_all_that_fit(seed):
+    rng, widths = random.Random(seed), (2, 3, 4, 8)
+    sizes = {name: rng.choice([10, 64, 100, 1000]) for name in "abcde"}
+    harm = {name: {bits: rng.uniform(1, 9) / 4**bits for bits in widths} for name in sizes}
+    choices = [dict(zip(sizes, bits, strict=True)) for bits in itertools.product(widths, repeat=5)]
+    fitting = [it for it in choices if sum(it[n] * sizes[n] for n in it) <= 3 * sum(sizes.values())]
+    assert allocate(harm, sizes, 3) == min(fitting, key=lambda it: sum(harm[n][it[n]] for n in it))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from qat_plugin.config.presets import resolve_scheme
@@ -18,6 +19,7 @@ from qat_plugin.training.calls import aside, main_output
 from qat_plugin.training.prepare import prepare
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
+_MOST_CHOICES = 2**15
 
 
 def suggest_rules(
@@ -55,7 +57,7 @@ def suggest_rules(
         probe = prepare(copy.deepcopy(model), Scheme(candidate.weight, None))
         for name, (size, change) in _measure(probe, batches).items():
             sizes[name], harm.setdefault(name, {})[bits] = size, change
-    widths = allocate(harm, sizes, average_bits)
+    widths = allocate(harm, sizes, min(average_bits, _WIDTHS[-1]))
     # Children first, since a rule on an attention layer covers its out_proj.
     names = sorted(widths, key=lambda name: -len(name.split(".")) if name else 0)
     return [Rule(glob.escape(name), schemes[widths[name]]) for name in names]
@@ -64,19 +66,33 @@ def suggest_rules(
 def allocate(
     harm: Mapping[str, Mapping[int, float]], sizes: Mapping[str, int], average_bits: float
 ) -> dict[str, int]:
-    """Start from the narrowest width, and keep taking the upgrade that removes the most harm for its bits."""
-    widths = {name: min(options) for name, options in harm.items()}
-    spare = sum((average_bits - widths[name]) * size for name, size in sizes.items())
-    while upgrades := [
-        ((options[widths[name]] - less) / cost, name, bits, cost)
-        for name, options in harm.items()
-        for bits, less in options.items()
-        if 0 < (cost := (bits - widths[name]) * sizes[name]) <= spare
-    ]:
-        _, name, bits, cost = max(upgrades)
-        widths[name] = bits
-        spare -= cost
-    return widths
+    """The widths with the least total harm that fit the budget.
+
+    Layer by layer, it keeps each partial choice that no cheaper one beats. Taking the best upgrade each time
+    would not do: one large layer can then miss its bits, and the result be worse than uniform widths.
+    """
+    spare = math.floor(sum((average_bits - min(harm[name])) * size for name, size in sizes.items()) + 1e-6)
+    spent, total = np.zeros(1, np.int64), np.zeros(1)
+    trail = []
+    for name, options in harm.items():
+        spent = np.add.outer(spent, [(bits - min(options)) * sizes[name] for bits in options]).ravel()
+        total = np.add.outer(total, list(options.values())).ravel()
+        kept = _frontier(spent, total, spare)
+        spent, total = spent[kept], total[kept]
+        trail.append((name, kept))
+    widths, best = {}, int(total.argmin())
+    for name, kept in reversed(trail):
+        best, option = divmod(int(kept[best]), len(harm[name]))
+        widths[name] = list(harm[name])[option]
+    return {name: widths[name] for name in harm}
+
+
+def _frontier(spent: np.ndarray, total: np.ndarray, spare: int) -> np.ndarray:
+    """The indices of the choices that fit and do less harm than every cheaper one; a sample, if many."""
+    order = np.lexsort((total, spent))
+    order = order[spent[order] <= spare]
+    _, firsts = np.unique(-np.minimum.accumulate(total[order]), return_index=True)
+    return order[firsts[:: 1 + len(firsts) // _MOST_CHOICES]]
 
 
 def _measure(probe: nn.Module, batches: list[Any]) -> dict[str, tuple[int, float]]:
