@@ -37,7 +37,7 @@ def copy_without_weights(
     states: dict[nn.Module, dict[str, Any]] = {}  # for the stand-ins that are still empty
     for name, module in modules.items():
         if name in units:
-            cls = layer_class((IntegerLayer, kind_of(module)), float_class(module))
+            cls: Any = layer_class((IntegerLayer, kind_of(module)), float_class(module))  # type: ignore[arg-type]
             memo[id(module)], states[module] = object.__new__(cls), _layer_state(module, units[name])
         elif name in norms:
             states[module] = _norm_state(module)
@@ -51,7 +51,7 @@ def copy_without_weights(
             memo[id(module)] = copy.deepcopy(inner, memo)
     result = copy.deepcopy(model, memo)
     for module, state in states.items():
-        vars(memo[id(module)]).update(copy.deepcopy(state, memo))
+        memo[id(module)].__dict__.update(copy.deepcopy(state, memo))
     for module in result.modules():
         _sweep(module, memo)
     return result

@@ -36,7 +36,7 @@ def check_can_finish(trainer: Trainer, module: nn.Module, dirpath: Dirpath, best
     """Refuse now what would otherwise fail after the whole fit."""
     if tree.is_converted(module):
         raise ValueError("An integer model cannot be trained. Fit the module that it was converted from.")
-    if best and not trainer.fast_dev_run and getattr(trainer.checkpoint_callback, "monitor", None) is None:
+    if best and not _is_smoke_test(trainer) and getattr(trainer.checkpoint_callback, "monitor", None) is None:
         raise ValueError(
             "convert_from='best' needs a ModelCheckpoint that ranks its checkpoints. Add "
             "ModelCheckpoint(monitor='val_loss') to the Trainer's callbacks, or use convert_from='last'."
@@ -72,7 +72,7 @@ def finish(trainer: Trainer, dirpath: Dirpath, best: bool, run: Run | None) -> R
             converted = convert(module)
             seen = (run.aids.sample, run.history, trainer.precision_plugin.forward_context) if run else ()
             results = Results(converted, make_report(module, converted, *seen))
-        if trainer.is_global_zero and (dirpath is not None or not trainer.fast_dev_run):
+        if trainer.is_global_zero and (dirpath is not None or not _is_smoke_test(trainer)):
             save_quantized(converted, directory)
             results.report.save(directory)
             module.print(f"The integer model and its report are in {directory}")
@@ -97,7 +97,7 @@ def weights_to_convert(trainer: Trainer, best: bool) -> Iterator[None]:
     else:
         checkpoint = reading.read_checkpoint(path) if best and path else {}
     if reading.phase_of(checkpoint) < Phase.FAKE_QUANT:
-        if best and not trainer.fast_dev_run:
+        if best and not _is_smoke_test(trainer):
             warnings.warn(
                 "No checkpoint was ranked since quantization began, so the last weights are converted.",
                 stacklevel=2,
@@ -110,6 +110,10 @@ def weights_to_convert(trainer: Trainer, best: bool) -> Iterator[None]:
         yield
     finally:
         checkpoints.load(module, last)
+
+
+def _is_smoke_test(trainer: Any) -> bool:
+    return bool(trainer.fast_dev_run)
 
 
 def _directory(trainer: Trainer, dirpath: Dirpath) -> str:

@@ -44,6 +44,7 @@ class KeepsResults:
         return _Parcel(state, self._results.report, None)
 
     def _unpack(self, trainer: Trainer, parcel: _Parcel, restored: bool) -> None:
+        self._results = None
         if parcel.report is not None and parcel.model is not None:
             self._results = Results(pickle.loads(parcel.model), parcel.report)
         elif parcel.report is not None and restored:

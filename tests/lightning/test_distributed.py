@@ -1,0 +1,106 @@
+"""Two gloo processes on loopback. The runs are in two_ranks.py; these tests judge what they found."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from qat_plugin import convert, load_checkpoint
+from tests.lightning.runs import differences, outputs, state
+from tests.models import Classifier, loader, sqnr
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the launch forks")
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.lightning.two_ranks", folder]
+    # One thread, since OpenMP's pool does not survive a fork.
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=900)
+    return folder
+
+
+def found(root, scenario):
+    """What each rank found."""
+    ranks = [torch.load(path) for path in sorted((root / scenario).glob("?.pt"))]
+    for rank in ranks:
+        assert not (isinstance(rank, dict) and "traceback" in rank), rank["traceback"]
+    return ranks
+
+
+def test_scales_are_equal_on_all_ranks_at_every_step_and_cover_all_their_data(root):
+    first, second = found(root, "unequal_data")
+    assert not any(map(differences, first["steps"], second["steps"]))
+    assert first["state"]["phase"] == "QPARAMS_FROZEN" and torch.equal(first["integer"], second["integer"])
+    largest = loader(seed=1, gain=100.0).dataset.tensors[0]
+    assert first["steps"][-1]["net.stem:input"] == pytest.approx(float(largest.max() - largest.min()) / 255)
+    assert not torch.equal(first["steps"][2]["net.head:weight"], first["steps"][-1]["net.head:weight"])
+
+
+def test_a_step_takes_at_most_two_reductions_and_none_once_frozen(root):
+    # The first step also exchanges the record of the data flow.
+    assert found(root, "unequal_data")[0]["collectives"][1:] == [2] * 9 + [0] * 2
+
+
+def test_ddp_resumes_bit_for_bit_and_only_rank_0_writes(root):
+    for rank in found(root, "unequal_data"):
+        assert not differences(rank["state"], rank["resumed"])
+    assert (root / "unequal_data/rank0/model.json").exists() and not (root / "unequal_data/rank1").exists()
+
+
+def test_ranks_that_take_different_branches_agree_on_both(root):
+    first, second = found(root, "branches")
+    assert not differences(first, second)
+    assert {"quantizers/sides.0:input/scale", "quantizers/sides.1:input/scale"} <= first.keys()
+
+
+def test_folds_follow_the_batchnorms_that_a_layer_sync_swaps_in(root):
+    for rank in found(root, "swapped_norms"):
+        assert not differences(rank["plain"], rank["swapped"])
+
+
+def test_a_failure_on_one_rank_is_raised_on_all_and_the_state_is_saved(root):
+    (first, saved), (second, _) = found(root, "one_rank_fails")
+    assert "disk full" in first and "trained.ckpt" in first and "trained.ckpt" in second
+    assert "net.head:weight" in saved
+
+
+@pytest.mark.parametrize("kind", ["full", "sharded"])
+def test_fsdp2_trains_resumes_and_converts_with_the_scales_of_ddp(root, kind):
+    first, second = found(root, "fsdp2")
+    torch.testing.assert_close(first[kind]["scales"], first["ddp"], rtol=1e-4, atol=0)
+    assert not differences(first[kind]["state"], second[kind]["state"])
+    assert not differences(first[kind]["state"], first[kind]["resumed"])
+    assert not differences(first[kind]["scales"], first["tested"])
+    assert sqnr(first[kind]["fake"], first[kind]["integer"]) > 35
+    assert torch.equal(first[kind]["integer"], second[kind]["integer"])
+
+
+@pytest.mark.parametrize("kind", ["full", "sharded"])
+def test_load_checkpoint_opens_fsdp2s_checkpoints(root, kind):
+    expected = found(root, "fsdp2")[0][kind]
+    model = load_checkpoint(Classifier(), root / "fsdp2" / kind / "epoch=2.ckpt")
+    assert not differences(state(model), expected["state"])
+    assert torch.equal(outputs(convert(model)), expected["integer"])
+
+
+def test_tensor_parallelism_is_refused_by_name(root):
+    for message in found(root, "tensor_parallel"):
+        assert "tensor parallelism" in message and "'net.head'" in message
+
+
+def test_the_parent_of_ddp_spawn_gets_the_trained_state_and_the_integer_model(root):
+    (parent,) = found(root, "parent_of_spawn")
+    assert not differences(parent["parent"], parent["worker"])
+    assert sqnr(parent["fake"], parent["integer"]) > 35 and parent["layers"] == 4
+
+
+@pytest.mark.parametrize("scenario", ["parent_of_fork", "parent_without_layers"])
+def test_the_parent_of_ddp_fork_gets_the_integer_model_of_layers_built_in_the_workers(root, scenario):
+    (parent,) = found(root, scenario)
+    assert torch.equal(parent["integer"], parent["best"])

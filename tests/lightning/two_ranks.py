@@ -1,0 +1,234 @@
+"""Every run on two processes, in one launch: `python -m tests.lightning.two_ranks FOLDER [NAME...]`.
+
+Each scenario's findings, or its traceback, go into FOLDER for test_distributed.py to judge.
+"""
+
+import datetime
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import LayerSync
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+
+from qat_plugin import MinMax, QATCallback, QuantSpec, Rule, Schedule, Scheme, convert, load_checkpoint
+from qat_plugin.lightning import results
+from tests.lightning.runs import Watch, fit, outputs, scales, seeded, state
+from tests.models import Classifier, Net, loader, trainer
+
+EXTREMES = Scheme(
+    QuantSpec("int8", qparams=MinMax(), granularity="channel"),
+    QuantSpec("uint8", qparams=MinMax(), symmetric=False),
+)
+
+
+def mixed(**options):
+    """Ranges on the stem, and learned scales on the rest."""
+    return QATCallback("w4a4", rules=[Rule("net.stem", EXTREMES)], schedule=Schedule(0, "1ep", 10), **options)
+
+
+def fit_here(folder, model, *callbacks, strategy="ddp", gain=1.0, **options):
+    data = loader(seed=dist.get_rank(), gain=gain)
+    options = {"qat": mixed(), "max_epochs": 3, "use_distributed_sampler": False, **options}
+    return fit(folder, model, *callbacks, data=data, devices=2, strategy=strategy, **options)
+
+
+def unequal_data(folder):
+    rank, saver = dist.get_rank(), ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    gain, counts = 100.0 if rank else 1.0, []
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+        watch = Watch(lambda model: (counts.append(reduce.call_count), scales(model))[1])
+        model, qat, _ = fit_here(
+            folder, seeded(), watch, saver, gain=gain, qat=mixed(dirpath=folder / f"rank{rank}")
+        )
+    resumed, *_ = fit_here(folder, Classifier(), gain=gain, ckpt_path=folder / "epoch=0.ckpt")
+    return {
+        "steps": watch.after,
+        "collectives": [after - before for before, after in zip(counts[::2], counts[1::2], strict=True)],
+        "state": state(model),
+        "resumed": state(resumed),
+        "integer": outputs(qat.quantized_model),
+    }
+
+
+class Branches(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.sides = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, x):
+        return self.sides[self.global_rank](self.net(x))
+
+
+def branches(folder):
+    strategy = DDPStrategy(find_unused_parameters=True)
+    return state(fit_here(folder, seeded(Branches), strategy=strategy)[0])
+
+
+class Swaps(LayerSync):
+    """Replaces every BatchNorm, as `sync_batchnorm=True` does on GPUs at a fit's start and end."""
+
+    def apply(self, model):
+        for parent in list(model.modules()):
+            for name, old in parent.named_children():
+                if isinstance(old, nn.BatchNorm2d):
+                    setattr(parent, name, new := nn.BatchNorm2d(old.num_features))
+                    new._parameters, new._buffers = old._parameters, old._buffers
+        return model
+
+    revert = apply
+
+
+def swapped_norms(folder):
+    saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    runs = {"plain": fit_here(folder, seeded(), saver)}
+    runs["swapped"] = fit_here(folder, Classifier(), plugins=Swaps(), ckpt_path=folder / "epoch=0.ckpt")
+    return {
+        name: {**state(model), "integer": outputs(qat.quantized_model)}
+        for name, (model, qat, _) in runs.items()
+    }
+
+
+def one_rank_fails(folder):
+    failing = mock.patch.object(results, "save_quantized", side_effect=OSError("disk full"))
+    with failing, pytest.raises(RuntimeError) as caught:
+        fit_here(folder, seeded(), qat=mixed(dirpath=folder), max_epochs=1)
+    dist.barrier()
+    return str(caught.value), scales(load_checkpoint(Classifier(), folder / "trained.ckpt"))
+
+
+class BuiltLate(Classifier):
+    def __init__(self, shard=False):
+        super().__init__(nn.Identity())
+        self.shard = shard
+
+    def configure_model(self):
+        if isinstance(self.net, nn.Identity):
+            self.net = seeded(Net)
+            for part in (self.net.stem, self.net.block, self.net) if self.shard else ():
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+
+
+def fsdp2(folder):
+    def strategy(sharded):
+        return ModelParallelStrategy(2, 1, save_distributed_checkpoint=sharded)
+
+    found = {"ddp": scales(fit_here(folder, BuiltLate())[0])}
+    for kind in ("full", "sharded"):
+        saver = ModelCheckpoint(folder / kind, "{epoch}", save_top_k=-1)
+        options = {
+            "strategy": strategy(kind == "sharded"),
+            "logger": CSVLogger(folder),
+            "log_every_n_steps": 4,
+        }
+        model, qat, _ = fit_here(folder, BuiltLate(shard=True), saver, val=loader(1), **options)
+        path = folder / kind / "epoch=1.ckpt"
+        resumed, *_ = fit_here(
+            folder, BuiltLate(shard=True), strategy=strategy(kind == "sharded"), ckpt_path=path
+        )
+        found[kind] = {"scales": scales(model), "state": state(model), "resumed": state(resumed)}
+        found[kind] |= {"fake": outputs(model), "integer": outputs(qat.quantized_model)}
+        found[kind]["not measured"] = qat.report.not_measured
+    tester = trainer(folder, mixed(), devices=2, strategy=strategy(True), inference_mode=False)
+    tester.test(tested := BuiltLate(shard=True), loader(1), ckpt_path=folder / "sharded/epoch=2.ckpt")
+    return found | {"tested": scales(tested)}
+
+
+def tensor_parallel(folder):
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    class Split(Classifier):
+        def configure_model(self):
+            parallelize_module(self.net.head, self.device_mesh["tensor_parallel"], ColwiseParallel())
+
+    with pytest.raises(ValueError) as caught:
+        fit_here(folder, seeded(Split), strategy=ModelParallelStrategy(1, 2))
+    return str(caught.value)
+
+
+def fit_in_workers(folder, model, strategy, **options):
+    saver, qat = ModelCheckpoint(folder, monitor="val_loss" if options else None), mixed(**options)
+    data = DataLoader(loader(8).dataset, batch_size=8)
+    _, _, run = fit(
+        folder, model, saver, qat=qat, data=data, val=loader(2), devices=2, strategy=strategy, max_epochs=3
+    )
+    return qat, run
+
+
+def parent_of_spawn(folder):
+    # Wide, so that what comes back is more than a pipe holds.
+    qat, run = fit_in_workers(folder, model := Classifier(seeded(Net, 96)), "ddp_spawn")
+    worker = load_checkpoint(Classifier(Net(96)), run.checkpoint_callback.best_model_path)
+    return {
+        "parent": state(model),
+        "worker": state(worker),
+        "fake": outputs(model),
+        "integer": outputs(qat.quantized_model),
+        "layers": len(qat.report.layers),
+    }
+
+
+def parent_of_fork(folder):
+    class Local(BuiltLate):
+        """Pickle cannot find this class, and its layers exist only in the workers."""
+
+    qat, run = fit_in_workers(folder, model := Local(), "ddp_fork", convert_from="best")
+    best = load_checkpoint(BuiltLate(), run.checkpoint_callback.best_model_path)
+    return {"scales": scales(model), "integer": outputs(qat.quantized_model), "best": outputs(convert(best))}
+
+
+class BuiltInSetup(Classifier):
+    def setup(self, stage):
+        self.net = seeded(Net)
+
+
+def parent_without_layers(folder):
+    with pytest.warns(UserWarning, match="does not get the trained state"):
+        qat, run = fit_in_workers(folder, BuiltInSetup(nn.Identity()), "ddp_fork", convert_from="best")
+    best = load_checkpoint(Classifier(), run.checkpoint_callback.best_model_path)
+    return {"integer": outputs(qat.quantized_model), "best": outputs(convert(best))}
+
+
+IN_RANKS = (unequal_data, branches, swapped_norms, one_rank_fails, fsdp2, tensor_parallel)
+IN_PARENT = (parent_of_fork, parent_without_layers, parent_of_spawn)
+
+
+def run_each(scenarios, root, rank):
+    warnings.filterwarnings("error", module="qat_plugin")
+    for scenario in scenarios:
+        if scenario.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            (folder := root / scenario.__name__).mkdir(exist_ok=True)
+            try:
+                found = scenario(folder)
+            except BaseException:
+                found = {"traceback": traceback.format_exc()}
+            torch.save(found, folder / f"{rank}.pt")
+
+
+def as_rank(rank, root):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0")
+    limit = datetime.timedelta(minutes=5)  # a hang fails
+    dist.init_process_group("gloo", (root / "store").as_uri(), limit, world_size=2, rank=rank)
+    run_each(IN_RANKS, root, rank)
+
+
+if __name__ == "__main__":
+    importlib.import_module("torch._dynamo")  # once, before the forks
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    torch.multiprocessing.start_processes(as_rank, (Path(sys.argv[1]),), nprocs=2, start_method="fork")
+    run_each(IN_PARENT, Path(sys.argv[1]), 0)
