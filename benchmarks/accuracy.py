@@ -8,6 +8,7 @@ A run is `NET:SETUP`. Ours are scored converted, on integer kernels; Brevitas ha
 import argparse
 import dataclasses
 import logging
+import math
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -17,16 +18,29 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from benchmarks.accuracy_task import Images, MobileNet, Shuffled, fit, read, score
-from qat_plugin import QATCallback, Rule, Scheme, calibrate, convert, prepare, suggest_rules
+from qat_plugin import (
+    EMA,
+    MSE,
+    QATCallback,
+    Rule,
+    Schedule,
+    Scheme,
+    calibrate,
+    convert,
+    prepare,
+    suggest_rules,
+)
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.experiments.models import ResNet8
 from qat_plugin.experiments.tasks import Classifier
+from qat_plugin.training.accuracy import reestimation
 
 Setup = Callable[[Classifier, Images, int], nn.Module]  # fine-tunes, and returns the model to score
 
@@ -67,6 +81,20 @@ def brevitas(model: Classifier, train: Images, seed: int, bits: int) -> nn.Modul
     return in_float(model, train, seed)
 
 
+def two_bits(weight: Any = None, **both: Any) -> Scheme:
+    """The `w2a2` preset with some fields of its specs changed."""
+    preset = PRESETS["w2a2"]
+    return Scheme(
+        dataclasses.replace(preset.weight, **both, **weight or {}),
+        dataclasses.replace(preset.activation, **both),
+    )
+
+
+def without_reestimation(model: Classifier, train: Images, seed: int) -> nn.Module:
+    with patch.object(reestimation, "FEWEST_BATCHES", math.inf):
+        return ours(model, train, seed, "w2a2")
+
+
 def first_inputs(train: Images, seed: int, count: int) -> list[Tensor]:
     return [pixels for pixels, _ in islice(Shuffled(train, seed), count)]
 
@@ -86,6 +114,16 @@ RESULTS = [
     *(f"resnet:{name}" for name in SETUPS),
     *(f"mobilenet:{name}" for name in ("start", "w4a4", "brevitas-w4a4")),
 ]
+# Ablations: each changes one thing in w2a2.
+SETUPS |= {
+    "ema-scales": partial(ours, scheme=two_bits(qparams=EMA())),
+    "mse-scales": partial(ours, scheme=two_bits(qparams=MSE())),
+    "no-reestimation": without_reestimation,
+    "late-freeze": partial(ours, scheme="w2a2", schedule=Schedule(0, "97%", "97%")),
+    "weight-zero-point": partial(ours, scheme=two_bits({"symmetric": False})),
+    "distill": partial(ours, scheme="w2a2", distill="logits"),
+    "equalize": partial(ours, scheme="w2a2", equalize=True),
+}
 
 
 def pretrained(name: str, weights: Path, train: Images) -> nn.Module:

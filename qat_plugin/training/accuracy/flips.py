@@ -29,12 +29,13 @@ class FlipTracker:
                 weight = unit.weight_source(layer)
             rows = slice(None, None, max(1, weight.numel() // _SAMPLED_WEIGHTS))
             if quantizer.scale is None and quantizer.spec.granularity != "tensor":
-                qparams = quantizer.qparams(weight[rows])
+                scale, zero_point = quantizer.qparams(weight[rows])
             else:
-                qparams = tuple(t if t is None or t.ndim == 0 else t[rows] for t in quantizer.qparams(weight))
-            self._codes[name].append(
-                quantize(weight[rows], *qparams, quantizer.codes, quantizer.tiling).float()
-            )
+                scale, zero_point = quantizer.qparams(weight)
+                if scale.ndim:
+                    scale, zero_point = scale[rows], None if zero_point is None else zero_point[rows]
+            codes = quantize(weight[rows], scale, zero_point, quantizer.codes, quantizer.tiling)
+            self._codes[name].append(codes.float())
 
     def forget(self) -> None:
         """Call this on a step that is not noted, or later shares would describe old steps."""
