@@ -73,7 +73,7 @@ def main() -> None:
     quality = commands.add_parser("perplexity")
     quality.add_argument("folder", help="holds valid.txt and test.txt")
     quality.add_argument("--split", choices=("held-out", "test"), default="test")
-    quality.add_argument("--rows", type=int, default=96, help="of 128 tokens, evenly spaced over the split")
+    quality.add_argument("--rows", type=int, default=64, help="of 128 tokens, evenly spaced over the split")
     commands.add_parser("speed").add_argument("schemes", nargs="*", default=["w4"])
     arguments, recipe = parser.parse_args(), read_recipe("smollm2_w4")
     if arguments.command == "speed":

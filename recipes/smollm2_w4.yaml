@@ -7,11 +7,5 @@ defaults:
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   lr: 3e-4
-scheme:  # w4 with learned scales. They start at MinMax, since clipping by MSE hurts this model.
-  weight:
-    format: int4
-    granularity: block
-    block_size: 32
-    qparams: {_target_: qat_plugin.Learned, init: {_target_: qat_plugin.MinMax}}
-  activation: null
+scheme: w4
 trainer: {max_steps: 60, limit_test_batches: 32}

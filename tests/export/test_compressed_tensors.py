@@ -60,7 +60,6 @@ def test_transformers_loads_the_same_logits(scheme, tied, tmp_path):
 @pytest.mark.parametrize("scheme", ["w8a8-dynamic", "w4a8-dynamic", "w8a8"])
 def test_quantized_inputs_carry_over(scheme, tmp_path):
     net = rounded(llama(attention_bias=True), scheme)
-    # Without its input quantizers the model is at 30 dB or less.
     assert sqnr(logits(net), logits(exported(convert(net), tmp_path))) > 60
 
 
