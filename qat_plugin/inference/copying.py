@@ -23,7 +23,8 @@ WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
 _SOURCE_SUFFIXES = ("", "_orig", "_mask", "_g", "_v", "_u")
 _HOOK_TABLES = [key for key, value in vars(nn.Module()).items() if "hooks" in key and isinstance(value, dict)]
 _TRAINING_CODE = ("qat_plugin.training", "qat_plugin.lightning", "torch.distributed.fsdp")
-_TRAINING_STATE = ("_compiler_ctx", "_device_mesh")  # of a LightningModule
+# Of a LightningModule. The last finds logged torchmetrics by their ids, which a copy does not share.
+_TRAINING_STATE = ("_compiler_ctx", "_device_mesh", "_metric_attributes")
 
 Memo = dict[int, Any]
 
