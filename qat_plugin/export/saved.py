@@ -64,6 +64,7 @@ def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
 
 def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
     """Return the integer model saved in `directory`. `model` is a fresh float one, and is left as it is."""
+    tree.check_is_module(model)
     if tree.is_prepared(model) or tree.is_converted(model):
         raise ValueError(f"This {type(model).__name__} is quantized already; pass a fresh float one.")
     description, tensors = _read(directory)
@@ -119,7 +120,8 @@ def _read(directory: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, 
     for name in (DESCRIPTION, TENSORS):
         if not files.isfile(f"{root}/{name}"):
             raise FileNotFoundError(
-                f"{os.fspath(directory)} holds no {name}. Name a folder that save_quantized wrote."
+                f"{os.fspath(directory)} holds no {name}. Name a folder that a fit or save_quantized wrote. "
+                "For a .ckpt file, use convert(load_checkpoint(model, path))."
             )
     try:
         description = json.loads(files.cat_file(f"{root}/{DESCRIPTION}"))

@@ -20,6 +20,7 @@ def load_checkpoint(model: Model, path: str | os.PathLike[str]) -> Model:
 
     The checkpoint names its own scheme and rules. Nothing in it is imported or run.
     """
+    tree.check_is_module(model)
     checkpoint = read_checkpoint(path)
     if phase_of(checkpoint) == Phase.FLOAT:
         raise ValueError(

@@ -57,6 +57,11 @@ def is_converted(model: nn.Module) -> bool:
     return any(attached.engine is not None for _, _, attached in attachments(model))
 
 
+def check_is_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is {model!r}; pass a module, such as MyModule(), and then the path.")
+
+
 def context_of(model: nn.Module) -> Any:
     contexts = {attached.context for _, _, attached in attachments(model)} - {None}
     if len(contexts) > 1:

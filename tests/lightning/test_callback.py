@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import SumMetric
 
 from qat_plugin import QATCallback, Rule, Schedule, convert, load_checkpoint, load_quantized
 from qat_plugin.lightning import results
@@ -40,6 +41,32 @@ def test_a_default_fit_saves_an_integer_model_and_warns_of_nothing(tmp_path, cap
     assert capsys.readouterr().out.count("net.block.conv1 ") == 1
     header = (folder.parent / "metrics.csv").read_text().splitlines()[0].split(",")
     assert {"qat/phase", "qat/sqnr_db", "qat/clipped"} <= set(header)
+
+
+class Scored(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.seen = SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.test_step(batch, batch_idx)
+        return super().training_step(batch, batch_idx)
+
+    def test_step(self, batch, batch_idx):
+        self.seen(len(batch[0]))
+        self.log("seen", self.seen)
+
+
+def test_the_integer_model_logs_torchmetrics_as_the_fit_did(tmp_path):
+    _, qat, run = fit(tmp_path, seeded(Scored))
+    qat.quantized_model.seen.reset()
+    assert run.test(qat.quantized_model, loader(), verbose=False) == [{"seen": len(loader().dataset)}]
+
+
+@pytest.mark.parametrize("load", [load_checkpoint, load_quantized])
+def test_loading_into_a_class_asks_for_a_module(tmp_path, load):
+    with pytest.raises(TypeError, match="pass a module"):
+        load(Classifier, tmp_path)
 
 
 def test_the_integer_model_is_tested_by_the_same_trainer_or_another(tmp_path):
