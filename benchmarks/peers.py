@@ -25,17 +25,15 @@ def torch_ao_converted(net: nn.Module, batches: list[Tensor], engine: str) -> nn
 
 
 def torchao_graph(net: nn.Module, example: Tensor) -> nn.Module:
+    """PT2E with the XNNPACK quantizer; the x86 one fails on torchvision's ResNet."""
     from torchao.quantization.pt2e import allow_exported_model_train_eval
     from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+    from torchao.testing.pt2e._xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
 
-    config = x86.get_default_x86_inductor_quantization_config(is_qat=True)
-    graph = torch.export.export(
-        net.train(), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},)
-    ).module()
-    return allow_exported_model_train_eval(
-        prepare_qat_pt2e(graph, x86.X86InductorQuantizer().set_global(config))
-    )
+    config = get_symmetric_quantization_config(is_per_channel=True, is_qat=True)
+    program = torch.export.export(net.train(), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    prepared = prepare_qat_pt2e(program.module(), XNNPACKQuantizer().set_global(config))
+    return allow_exported_model_train_eval(prepared)
 
 
 def torchao_linears(net: nn.Module, example: Tensor) -> nn.Module:

@@ -106,9 +106,7 @@ def quantization(config: DictConfig) -> dict[str, Any]:
 
 
 def schedule(config: DictConfig) -> Schedule:
-    # Left out, a default mark gives way to the user's own instead of clashing with them.
-    marks: dict[str, Any] = dict(config.schedule)
-    return Schedule(**{key: mark for key, mark in marks.items() if mark != getattr(Schedule, key)})
+    return Schedule(**config.schedule)
 
 
 def _unset(node: Any, key: str = "") -> Iterator[str]:

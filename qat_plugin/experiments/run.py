@@ -45,7 +45,7 @@ def run(
     bench = _check_and_load(config, folder, in_sweep=baselines is not None)
     results = _describe(config, overrides, bench.fingerprint)
     if not config.resume:  # a resumed run keeps its record until the new one is whole
-        stages.forget_earlier_run(folder)
+        stages.forget_earlier_run(folder, keep=config.float_checkpoint)
         _record(config, folder, results)
     weights = stages.float_weights(config, folder, baselines)
     write_weights(weights, folder / stages.FLOAT_WEIGHTS)

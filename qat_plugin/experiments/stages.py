@@ -74,10 +74,11 @@ def fine_tune(config: DictConfig, folder: Path, weights: Weights, qat: QATCallba
     return _fit(config, folder, "qat", build_model(config, weights), qat)
 
 
-def forget_earlier_run(folder: Path) -> None:
-    """Remove what a later `resume` would take for this run's progress."""
+def forget_earlier_run(folder: Path, keep: str | None) -> None:
+    """Remove what a later `resume` would take for this run's progress, unless this run starts from it."""
     for path in (folder / FLOAT_WEIGHTS, _checkpoint(folder, "float"), _checkpoint(folder, "qat")):
-        path.unlink(missing_ok=True)
+        if keep is None or path.resolve() != Path(keep).expanduser().resolve():
+            path.unlink(missing_ok=True)
 
 
 def _pretrain(stage: DictConfig, folder: Path) -> Weights:

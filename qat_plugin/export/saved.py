@@ -38,6 +38,7 @@ def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         raise ValueError(
             f"This {type(model).__name__} is not converted. Save convert(model), or qat.quantized_model."
         )
+    check_free(directory)
     tensors, aliases = {}, {}
     seen: dict[int, str] = {}
     for key, tensor in model.state_dict(keep_vars=True).items():
@@ -60,6 +61,17 @@ def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     }
     write_atomically(os.path.join(directory, TENSORS), data)
     write_atomically(os.path.join(directory, DESCRIPTION), json.dumps(description).encode())
+
+
+def check_free(directory: str | os.PathLike[str]) -> None:
+    """Hugging Face models, among others, give their weights the same file name."""
+    files, root = url_to_fs(os.fspath(directory))
+    if (
+        files.exists(f"{root}/config.json")
+        and files.exists(f"{root}/{TENSORS}")
+        and not files.exists(f"{root}/{DESCRIPTION}")
+    ):
+        raise FileExistsError(f"{os.fspath(directory)} holds another model's {TENSORS}. Name another folder.")
 
 
 def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:

@@ -1,7 +1,9 @@
 """Integer tensors stay inside a converted model: the outermost module call returns plain floats."""
 
 import dataclasses
+import sys
 import threading
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,11 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from qat_plugin.inference.tensor import IntegerTensor
 
 
-class _Depth(threading.local):
-    calls = 0
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[nn.Module, FrameType]] = []
 
 
-_depth = _Depth()
+_calls = _Calls()
 
 
 def enclose(container: nn.Module) -> None:
@@ -24,16 +27,28 @@ def enclose(container: nn.Module) -> None:
 
 def hand_on(x: IntegerTensor) -> Tensor:
     """What a module without children should return."""
-    return x if _depth.calls else x.to_float()
+    return x if _calls.open else x.to_float()
 
 
 def _enter(module: nn.Module, args: Any) -> None:
-    _depth.calls += 1
+    calls, frame = _calls.open, sys._getframe(1)
+    # No hook runs after a KeyboardInterrupt, so a call counts as open only while its frame is on the stack.
+    while calls and not _is_within(frame, calls[-1][1]):
+        calls.pop()
+    calls.append((module, frame))
 
 
 def _leave(module: nn.Module, args: Any, output: Any) -> Any:
-    _depth.calls -= 1
-    return None if _depth.calls else _to_floats(output)
+    calls = _calls.open
+    while calls and calls.pop()[0] is not module:
+        pass
+    return None if calls else _to_floats(output)
+
+
+def _is_within(frame: FrameType | None, outer: FrameType) -> bool:
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is outer
 
 
 def _to_floats(output: Any) -> Any:

@@ -15,7 +15,7 @@ from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.packing import pack, packed_size, unpack
 from qat_plugin.numerics.scales import decode_scale, encode_scale, qparams_from_range
-from qat_plugin.training.quantizer import Qparams, activation_tiling, tiled_shape, weight_tiling
+from qat_plugin.training.quantizer import Qparams, activation_tiling, rows_of, tiled_shape, weight_tiling
 
 
 class Frozen(nn.Module):
@@ -114,9 +114,7 @@ class PackedWeight(Frozen):
         return self._real_rows(data, len(indices), indices, self.qparams())
 
     def _real_rows(self, data: Tensor, count: int, rows: Tensor | slice, qparams: Qparams) -> Tensor:
-        scale, zero_point = qparams
-        if scale.ndim:
-            scale, zero_point = scale[rows], None if zero_point is None else zero_point[rows]
+        scale, zero_point = rows_of(qparams, rows)
         return dequantize(unpack(data, self.format, (count, self.shape[1])), scale, zero_point, self.tiling)
 
     def extra_repr(self) -> str:

@@ -57,6 +57,11 @@ class Aids:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.context: Context = tree.context_of(self.module)
         self._options = options
+        if options.equalize and self.context.planned and not self.context.notes:
+            warnings.warn(
+                "equalize has no effect on a model that has its ranges already. Use it on a float one.",
+                stacklevel=2,
+            )
         self._teacher = {name: tensor.to(self.module.device) for name, tensor in teacher.items()}
         self._catcher = CallCatcher(self.module)
         self._recent: list[list[Call]] = []
@@ -88,6 +93,12 @@ class Aids:
             if extra is not None:
                 # Lightning runs backward on this very tensor, already scaled and divided for accumulation.
                 loss.add_(extra * loss_scale / self.trainer.accumulate_grad_batches)
+            elif self.context.first_time("no distillation"):
+                warnings.warn(
+                    "distill has no effect: the model returned no float tensor with a gradient, other than "
+                    "a scalar. Have it return its logits too.",
+                    stacklevel=2,
+                )
 
     def end_batch(self) -> None:
         caught, self._catcher.caught = self._catcher.caught, []

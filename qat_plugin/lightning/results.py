@@ -16,7 +16,7 @@ from torch import nn
 
 from qat_plugin.config.schedule import Phase
 from qat_plugin.export.convert import convert
-from qat_plugin.export.saved import save_quantized
+from qat_plugin.export.saved import check_free, save_quantized
 from qat_plugin.lightning import checkpoints, distributed, norms, reading
 from qat_plugin.lightning.run import Run
 from qat_plugin.report.gather import make_report
@@ -51,6 +51,7 @@ def check_can_finish(trainer: Trainer, module: nn.Module, dirpath: Dirpath, best
         for folder in (path, *map(str, outer)):
             if files.isfile(folder):
                 raise ValueError(f"dirpath is {os.fspath(dirpath)!r}, but {folder} is a file; name a folder.")
+        check_free(dirpath)
 
 
 def forget_best(trainer: Trainer) -> None:

@@ -83,9 +83,10 @@ void tensor_backward(const float *grad, const uint8_t *mask, float *grad_x, int6
     for (int64_t start = 0; start < n; start += CHUNK) {
         const uint8_t *restrict bits = mask + start / 8;
         for (int k = 0; k < 8; k++) {
-            const float *restrict from = grad + start + k * LANES;
-            float *restrict to = grad_x + start + k * LANES;
+            const float *from = grad + start + k * LANES;
+            float *to = grad_x + start + k * LANES; /* may be the same memory */
             int64_t size = least(LANES, n - start - k * LANES);
+#pragma omp simd
             for (int64_t j = 0; j < size; j++) to[j] = from[j] * (float)((bits[j] >> k) & 1);
         }
     }

@@ -61,8 +61,12 @@ def fake_quantize(
     *,
     with_codes: bool = False,
     with_ends: bool = False,
+    private: bool = False,
 ) -> Fused:
-    """With one scale, the same pass can also give one-byte codes and the input's extremes."""
+    """With one scale, the same pass can also give one-byte codes and the input's extremes.
+
+    `private` promises that only one product reads the result, so that its gradient may be overwritten.
+    """
     if scale.ndim:
         scale, zero_point = scale.contiguous(), None if zero_point is None else zero_point.contiguous()
         y = torch.empty_like(x)
@@ -79,7 +83,7 @@ def fake_quantize(
     if learned:
         y = _FromInput.apply(x, scale, zero_point, fmt, _CHUNK, [y])
     elif masked:
-        y = _FromMask.apply(x, mask, [y])
+        y = _FromMask.apply(x, mask, private, [y])
 
     def expand(codes: Tensor) -> Tensor:
         values = torch.empty_like(codes, dtype=torch.float32)
@@ -132,25 +136,22 @@ class _FromMask(torch.autograd.Function):
     """Saves one bit an element."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, result: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mask: Tensor, private: bool, result: list[Tensor]) -> Tensor:
         ctx.save_for_backward(mask)
-        ctx.strides = result[0].stride()
+        ctx.strides, ctx.private = result[0].stride(), private
         return result[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (mask,) = ctx.saved_tensors
-
-        def gate(upstream: Tensor) -> Tensor:
-            upstream, grad_x = (
-                _laid_out(upstream, ctx.strides),
-                grad.new_empty_strided(grad.shape, ctx.strides),
-            )
-            _run("tensor_backward", upstream, mask, grad_x, grad.numel())
-            return grad_x
-
         # A gradient penalty differentiates this step too.
-        return gate(torch.ones_like(grad)) * grad if torch.is_grad_enabled() else gate(grad), None, None
+        twice = torch.is_grad_enabled()
+        upstream = _laid_out(torch.ones_like(grad) if twice else grad, ctx.strides)
+        # Fresh memory costs more than the pass itself.
+        ours = ctx.private or upstream is not grad
+        gated = upstream if ours else grad.new_empty_strided(grad.shape, ctx.strides)
+        _run("tensor_backward", upstream, mask, gated, grad.numel())
+        return gated * grad if twice else gated, None, None, None
 
 
 class _FromInput(torch.autograd.Function):

@@ -17,6 +17,8 @@ class Error(NamedTuple):
 
 
 def sqnr_db(signal: float, noise: float) -> float:
+    if noise > 0 and not signal:
+        return -_EXACT_DB
     return min(_EXACT_DB, 10 * math.log10(signal / noise)) if signal > 0 and noise > 0 else _EXACT_DB
 
 

@@ -7,7 +7,7 @@ from qat_plugin.numerics.arithmetic import clipped
 from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.report.errors import sqnr_db
 from qat_plugin.training.observers import SAMPLE_SIZE, thin
-from qat_plugin.training.quantizer import Quantizer
+from qat_plugin.training.quantizer import Quantizer, rows_of
 from qat_plugin.training.unit import FakeQuantUnit
 
 # Bins of one width: across the clip range, and on either side of it. The two end bins take all beyond.
@@ -51,9 +51,6 @@ def tally_weight(layer: nn.Module, unit: FakeQuantUnit) -> Tally:
     assert unit.weight_quantizer is not None
     tally, weight = Tally(unit.weight_quantizer), unit.weight_source(layer)
     stride = max(1, weight.numel() // SAMPLE_SIZE)
-    scale, zero_point = (
-        t[::stride] if t is not None and t.ndim else t for t in tally.quantizer.qparams(weight)
-    )
-    assert scale is not None
+    scale, zero_point = rows_of(tally.quantizer.qparams(weight), slice(None, None, stride))
     tally.add(weight[::stride], scale, zero_point)
     return tally

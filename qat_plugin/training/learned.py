@@ -49,7 +49,7 @@ class ScaleOptimizer:
             leaf.requires_grad_()
 
     @torch.no_grad()
-    def step(self, loss_scale: Tensor | float = 1.0, rate: float = 1.0) -> None:
+    def step(self, loss_scale: Tensor | float = 1.0) -> None:
         """Take a step, unless a gradient overflowed. `loss_scale` is what GradScaler multiplied them by."""
         if not self._leaves:
             return
@@ -66,7 +66,7 @@ class ScaleOptimizer:
         finite = moments.isfinite().all()
         mean, square, steps = self._moments.copy_(moments.where(finite, self._moments))
         direction = mean / (1 - _BETAS[0] ** steps) / ((square / (1 - _BETAS[1] ** steps)).sqrt() + 1e-12)
-        change = (direction * self._rates * -rate).where(finite, 0)
+        change = (-direction * self._rates).where(finite, 0)
         changes = [
             part.view_as(leaf) for part, leaf in zip(change.split(self._sizes), self._leaves, strict=True)
         ]

@@ -49,7 +49,7 @@ def kind_of(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         return "other"
     if name == "interpolate" and not argument(args, kwargs, 3, "mode", "nearest").startswith("nearest"):
         return "other"
-    if name.startswith("max_pool") and (kwargs.get("return_indices") or "indices" in name):
+    if name.startswith("max_pool") and kwargs.get("return_indices"):
         return "other"
     return "other" if kwargs.get("out") is not None else _KINDS.get(name, "other")
 

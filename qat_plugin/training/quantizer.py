@@ -180,13 +180,18 @@ class ActivationQuantizer(Quantizer):
         """Whether ranges still set the scale. A learned one leaves them once it trains."""
         return self.observes and not (self.learned and self.context.quantize and self.ready)
 
-    def run(self, x: Tensor, observe: bool, bounds: Bounds) -> Fused:
+    def run(self, x: Tensor, observe: bool, bounds: Bounds, private: bool) -> Fused:
         """Observe `x` if asked, and fake-quantize it once that is switched on."""
         context, observe = self.context, observe and self.gathers
         if context.quantize and self.scale is not None:
             with_codes = torch.is_grad_enabled()
             done = self.apply(
-                x, *self.qparams(x), bounds, with_codes=with_codes, with_ends=observe and not self.searches
+                x,
+                *self.qparams(x),
+                bounds,
+                with_codes=with_codes,
+                private=private,
+                with_ends=observe and not self.searches,
             )
         elif context.quantize and self.dynamic:
             done = Fused(self(x))

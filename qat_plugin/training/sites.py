@@ -27,7 +27,8 @@ class Site:
     def __call__(self, x: Tensor) -> Tensor:
         return self.run(x).result
 
-    def run(self, x: Tensor) -> Fused:
+    def run(self, x: Tensor, *, private: bool = False) -> Fused:
+        """`private` says that the result goes into one product and nowhere else."""
         quantizer, context = self.quantizer, self.quantizer.context
         # Quantizing twice changes nothing, so the marks only save time.
         marks = context.quantize and not torch.compiler.is_compiling() and torch.is_grad_enabled()
@@ -35,8 +36,8 @@ class Site:
             stamp, codes = _marks.get(x, (None, None))
             if stamp == _stamp(x, quantizer):
                 return Fused(x, codes)
-        done = quantizer.run(x, context.observe and not self.follows, self.bounds)
-        if marks and done.result is not x:
+        done = quantizer.run(x, context.observe and not self.follows, self.bounds, private)
+        if marks and not private and done.result is not x:
             _marks[done.result] = (_stamp(done.result, quantizer), done.codes)
         return done
 

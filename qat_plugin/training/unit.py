@@ -114,7 +114,7 @@ class FakeQuantUnit:
 
     def _product(self, layer: Any, x: Tensor) -> Tensor:
         assert self.slot.op is not None
-        op, (x, codes, _) = self.slot.op, Fused(x) if self.input is None else self.input.run(x)
+        op, (x, codes, _) = self.slot.op, Fused(x) if self.input is None else self.input.run(x, private=True)
         weight, qparams = self._weight(layer)
         bias = self.slot.read_bias(layer)
         if qparams is not None and self.exchanges_codes:

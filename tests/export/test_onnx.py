@@ -163,6 +163,17 @@ class Tagger(nn.Module):
         return {"tags": self.tags(x), "nothing": None, "cell": cell}
 
 
+class Picks(nn.Module):
+    def forward(self, batch):
+        return batch["x"]
+
+
+def test_a_dict_batch_is_one_argument(path):
+    model, batch = nn.Sequential(Picks(), nn.Linear(4, 3)), {"x": torch.randn(8, 4)}
+    calibrate(prepare(model), [(batch,)])
+    assert export_onnx(model, path, (batch,)).sqnr_db > 40
+
+
 def test_sequence_layers_take_keywords_and_any_length_and_return_named_outputs(path):
     def batch(*shape):
         return {"mask": torch.arange(shape[1]).expand(shape) == 1, "words": torch.randint(20, shape)}

@@ -83,6 +83,12 @@ def test_another_model_is_refused_with_the_difference(saved, tmp_path):
         load_quantized(larger, tmp_path)
 
 
+def test_another_tools_weights_are_not_overwritten(saved, tmp_path):
+    (tmp_path / "model.json").rename(tmp_path / "config.json")
+    with pytest.raises(FileExistsError, match="another model's model.safetensors"):
+        save_quantized(saved, tmp_path)
+
+
 def test_only_a_converted_model_is_saved(tmp_path):
     with pytest.raises(ValueError, match=r"convert\(model\)"):
         save_quantized(prepare(Net()), tmp_path)

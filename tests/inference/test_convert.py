@@ -213,6 +213,18 @@ def test_whichever_module_is_called_returns_plain_tensors():
         assert sqnr(expected, actual) > 40
 
 
+def test_an_interrupted_call_does_not_spoil_the_next():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = calibrated(Structured())
+    interrupted = convert(model)
+    interrupted.block.conv2.register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        interrupted(images())
+    assert type(convert(model)(images())[0].inner["pair"][0]) is torch.Tensor
+
+
 def test_conversion_leaves_the_trained_model_as_it_was_and_keeps_no_float_weight():
     model, x = calibrated().train(), images()
     expected = copy.deepcopy(model)(x)

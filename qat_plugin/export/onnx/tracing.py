@@ -64,12 +64,14 @@ def output_names(output: Any) -> list[str]:
 def trace(model: nn.Module, call: Call, names: list[str], dynamic_shapes: Any, opset: int) -> Any:
     """Return the exporter's `ONNXProgram`, with one output for each tensor that the model returns."""
     model.register_forward_hook(_flatten)
+    # Without keywords, the exporter would take a last argument that is a dict for them.
+    ends_in_dict = not call.kwargs and call.args and isinstance(call.args[-1], dict)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own, about its internals
             return torch.onnx.export(
                 model,
-                call.args,
+                (*call.args, {}) if ends_in_dict else call.args,
                 kwargs=call.kwargs,
                 output_names=names,
                 dynamic_shapes=dynamic_shapes,

@@ -1,8 +1,7 @@
 """Linear layers with integer weights and a float input of a few rows, as in decoding.
 
-One row times 1536x576 weights in cache, in microseconds on two AVX2 cores: float32 74, `Int4Kernel` 69,
-`ByteKernel` 55, dequantizing first 209, the int4 op in float16 904, `_dyn_quant_matmul_4bit` 1491.
-Out of cache, at 49152x576: float32 8900, `Int4Kernel` 2100, `ByteKernel` 3300.
+Torch's other ops for this, the int4 one in float16 and `_dyn_quant_matmul_4bit`, are over ten times slower
+than float on AVX2.
 """
 
 from typing import Protocol

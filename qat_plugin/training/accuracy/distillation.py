@@ -46,7 +46,8 @@ def distillation_loss(
         with aside(model, quantize=False):
             wanted = main_output(torch.func.functional_call(module, tensors, call.args, call.kwargs))
         assert wanted is not None
-        losses.append(_distance(student.float(), wanted.float(), target))
+        # Masked classes are -inf on both sides, and their difference would be NaN.
+        losses.append(_distance(student.float().clamp(min=-1e9), wanted.float().clamp(min=-1e9), target))
     return torch.stack(losses).sum() if losses else None
 
 

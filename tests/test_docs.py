@@ -1,0 +1,58 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import copy
+import re
+from functools import partial
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+
+import qat_plugin
+from tests.models import Classifier, Net, images, loader, trainer
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+class Data(L.LightningDataModule):
+    def train_dataloader(self):
+        return loader()
+
+    val_dataloader = test_dataloader = train_dataloader
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    model, qat = Classifier(), qat_plugin.QATCallback()
+    trainer(tmp_path_factory.mktemp("fit"), qat, max_steps=2).fit(model, loader())
+    return model, qat
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+def test_the_samples_run(page, fitted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # What the samples take for granted: the reader's own model and data, and on some pages a finished fit.
+    names = {name: getattr(qat_plugin, name) for name in qat_plugin.__all__}
+    names |= {"torch": torch, "nn": torch.nn, "Trainer": partial(L.Trainer, accelerator="cpu", logger=False)}
+    names |= {"MyModule": Classifier, "model": Classifier(), "datamodule": Data(), "Net": Net, "net": Net()}
+    names |= {"x": images(), "x1": images(), "x2": images(seed=1), "batches": [images()], "qat": fitted[1]}
+    if page.name == "export.md":
+        names["model"] = copy.deepcopy(fitted[0])
+    for sample in samples(page):
+        exec(compile(sample, page, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_pages_and_headings_that_exist(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
+        headings = [
+            re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in re.findall(r"#+ (.*)", text)
+        ]
+        assert not anchor or anchor in headings, f"{target}#{anchor}"
