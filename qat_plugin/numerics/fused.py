@@ -5,6 +5,7 @@ Values and gradients are those of `fake_quant.py`, which takes every other case.
 
 import ctypes
 import math
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,6 +32,21 @@ class Fused(NamedTuple):
     result: Tensor
     codes: Compact | None = None
     ends: tuple[float, float] | None = None  # the input's extremes, widened to hold zero
+
+
+class _Scratch(threading.local):
+    """Memory for floats that one op reads and nothing keeps. Fresh pages cost more than a pass over them."""
+
+    def __init__(self) -> None:
+        self._storage = torch.UntypedStorage(0, device="cpu")
+
+    def like(self, x: Tensor) -> Tensor:
+        if self._storage.nbytes() < 4 * x.numel():
+            self._storage = torch.UntypedStorage(4 * x.numel(), device="cpu")
+        return x.new_empty(0, dtype=torch.float32).set_(self._storage, 0, x.shape, x.stride())
+
+
+_scratch = _Scratch()
 
 
 def row_width(x: Tensor, fmt: Format, tiling: Tiling) -> int:
@@ -65,7 +81,8 @@ def fake_quantize(
 ) -> Fused:
     """With one scale, the same pass can also give one-byte codes and the input's extremes.
 
-    `private` promises that only one product reads the result, so that its gradient may be overwritten.
+    `private` promises that one product reads the result at once, and saves the codes in its place. The result
+    then lasts until the next call only, and its gradient is overwritten.
     """
     if scale.ndim:
         scale, zero_point = scale.contiguous(), None if zero_point is None else zero_point.contiguous()
@@ -76,8 +93,9 @@ def fake_quantize(
     low, high, count = fmt.min - shift, fmt.max - shift, x.numel()
     learned = torch.is_grad_enabled() and (scale.requires_grad or getattr(zero_point, "requires_grad", False))
     masked = torch.is_grad_enabled() and x.requires_grad and not learned
-    y, ends = torch.empty_like(x), (ctypes.c_float * 2)() if with_ends else None
+    ends = (ctypes.c_float * 2)() if with_ends else None
     codes = torch.empty_like(x, dtype=torch.uint8) if with_codes and fmt.bits <= 8 else None
+    y = _scratch.like(x) if private and codes is not None else torch.empty_like(x)
     mask = x.new_empty(math.ceil(count / _CHUNK) * _CHUNK // 8, dtype=torch.uint8) if masked else None
     _run("tensor_forward", x, y, codes, mask, ends, count, step, low, high)
     if learned:
@@ -86,7 +104,10 @@ def fake_quantize(
         y = _FromMask.apply(x, mask, private, [y])
 
     def expand(codes: Tensor) -> Tensor:
-        values = torch.empty_like(codes, dtype=torch.float32)
+        # A second backward pass would keep these values.
+        values = (
+            torch.empty_like(codes, dtype=torch.float32) if torch.is_grad_enabled() else _scratch.like(codes)
+        )
         _run("tensor_decode", codes, values, count, step, low)
         return values
 

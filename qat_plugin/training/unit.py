@@ -114,12 +114,13 @@ class FakeQuantUnit:
 
     def _product(self, layer: Any, x: Tensor) -> Tensor:
         assert self.slot.op is not None
-        op, (x, codes, _) = self.slot.op, Fused(x) if self.input is None else self.input.run(x, private=True)
+        op, compact = self.slot.op, not torch.is_autocast_enabled("cpu")  # autocast saves a cast copy
+        x, codes, _ = Fused(x) if self.input is None else self.input.run(x, private=compact)
         weight, qparams = self._weight(layer)
         bias = self.slot.read_bias(layer)
         if qparams is not None and self.exchanges_codes:
             bias = self._round_bias(bias, qparams[0].detach(), weight.dtype)
-        if codes is None or torch.is_autocast_enabled("cpu"):
+        if codes is None or not compact:
             return op(x, weight, bias)
         return saving_compactly(
             lambda: op(x, weight, bias), [(x, codes), *self._weight_stand_in(layer, weight, qparams)]
