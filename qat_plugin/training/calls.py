@@ -1,6 +1,6 @@
 """Catching the calls that a step makes into the model, to make them again without the step's side effects."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -78,6 +78,8 @@ def aside(model: nn.Module, **switches: Any) -> Iterator[None]:
 
 
 def main_output(output: Any) -> Tensor | None:
-    """The first float tensor that is no scalar: the logits, where a loss comes before them."""
+    """The entry `logits` of a dict, or else the first float tensor that is no scalar, such as a loss."""
+    if isinstance(output, Mapping) and output.get("logits") is not None:
+        output = output["logits"]
     tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
     return next((tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim), None)

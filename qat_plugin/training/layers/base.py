@@ -58,7 +58,7 @@ def runs_forward_of(module: nn.Module, *classes: type, methods: tuple[str, ...] 
     )
 
 
-def float_class(module: nn.Module) -> type[nn.Module]:
+def float_class(module: nn.Module) -> Any:
     if isinstance(module, Layer):
         return module.float_class
     return next(cls for cls in type(module).__mro__ if not _is_added_by_torch(cls))
@@ -79,7 +79,7 @@ def rebase(module: nn.Module, base: type[nn.Module]) -> type[nn.Module]:
 
 
 @functools.cache
-def layer_class(mixins: tuple[Any, ...], base: type[nn.Module]) -> type[nn.Module]:
+def layer_class(mixins: tuple[Any, ...], base: Any) -> type[nn.Module]:
     if not mixins:
         return base
     return type(mixins[0].prefix + base.__name__, (*mixins, base), {"float_class": base, "mixins": mixins})
@@ -89,5 +89,5 @@ def _is_added_by_torch(cls: type) -> bool:
     return cls.__module__.startswith((parametrize.__name__, "torch.distributed.fsdp"))
 
 
-def _new_layer(mixins: tuple[type, ...], base: type[nn.Module]) -> nn.Module:
+def _new_layer(mixins: tuple[type, ...], base: Any) -> nn.Module:
     return object.__new__(layer_class(mixins, base))

@@ -34,8 +34,7 @@ class ConvTranspose(Layer):
         return runs_forward_of(module, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
     def slots(self: Any) -> list[Slot]:
-        geometry = (tuple(sizes) for sizes in (self.stride, self.padding, self.output_padding, self.dilation))
-        op = ops.ConvTranspose(*geometry, self.groups)  # type: ignore[call-arg]
+        op = ops.ConvTranspose(self.stride, self.padding, self.output_padding, self.dilation, self.groups)
         axis = -len(self.kernel_size) - 1
         return [Slot(bias="bias", op=op, input_axis=axis, groups=self.groups, transposed=True)]
 

@@ -99,9 +99,7 @@ class OwnForward(Layer):
         """A float layer that shares all but these weights, so that no other thread sees them swapped in."""
         twin = object.__new__(self.float_class)
         derived = {
-            name: getattr(self, name)
-            for name in self._modules.get("parametrizations") or ()
-            if name not in weights
+            name: getattr(self, name) for name in getattr(self, "parametrizations", ()) if name not in weights
         }
         vars(twin).update({**vars(self), **derived, **weights})
         return twin
