@@ -93,6 +93,7 @@ def fake_quantize(
     low, high, count = fmt.min - shift, fmt.max - shift, x.numel()
     learned = torch.is_grad_enabled() and (scale.requires_grad or getattr(zero_point, "requires_grad", False))
     masked = torch.is_grad_enabled() and x.requires_grad and not learned
+    private = private and not torch._C._len_torch_function_stack()  # a mode sees it too, and may keep it
     ends = (ctypes.c_float * 2)() if with_ends else None
     codes = torch.empty_like(x, dtype=torch.uint8) if with_codes and fmt.bits <= 8 else None
     y = _scratch.like(x) if private and codes is not None else torch.empty_like(x)

@@ -115,7 +115,8 @@ class FakeQuantUnit:
     def _product(self, layer: Any, x: Tensor) -> Tensor:
         assert self.slot.op is not None
         op, compact = self.slot.op, not torch.is_autocast_enabled("cpu")  # autocast saves a cast copy
-        x, codes, _ = Fused(x) if self.input is None else self.input.run(x, private=compact)
+        private = compact and self.context.in_step and self.context.probe is None
+        x, codes, _ = Fused(x) if self.input is None else self.input.run(x, private=private)
         weight, qparams = self._weight(layer)
         bias = self.slot.read_bias(layer)
         if qparams is not None and self.exchanges_codes:
