@@ -122,7 +122,8 @@ def _agreement(expected: list[Tensor], actual: list[Tensor]) -> Agreement:
     same = [
         (a.argmax(-1) == b.argmax(-1)).flatten() for a, b in pairs if a.ndim in (2, 3) and a.shape[-1] > 1
     ]
-    matches = torch.cat(same) if same else torch.empty(0)
+    # Outputs of several widths come from several children, and cannot all be class scores.
+    matches = torch.cat(same) if same and len({t.shape[-1] for t in expected}) == 1 else torch.empty(0)
     return Agreement(decibels, int(matches.sum()) / len(matches) if len(matches) else None, len(matches))
 
 
