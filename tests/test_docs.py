@@ -2,7 +2,6 @@
 
 import copy
 import re
-from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 import qat_plugin
+from tests import language_models
 from tests.models import Classifier, Net, images, loader, trainer
 
 ROOT = Path(__file__).parents[1]
@@ -18,6 +18,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def short_trainer(**options):
+    return L.Trainer(**{**options, "accelerator": "cpu", "logger": False, "max_steps": 4})
 
 
 class Data(L.LightningDataModule):
@@ -39,11 +43,15 @@ def test_the_samples_run(page, fitted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # What the samples take for granted: the reader's own model and data, and on some pages a finished fit.
     names = {name: getattr(qat_plugin, name) for name in qat_plugin.__all__}
-    names |= {"torch": torch, "nn": torch.nn, "Trainer": partial(L.Trainer, accelerator="cpu", logger=False)}
+    names |= {"torch": torch, "nn": torch.nn, "Trainer": short_trainer}
     names |= {"MyModule": Classifier, "model": Classifier(), "datamodule": Data(), "Net": Net, "net": Net()}
     names |= {"x": images(), "x1": images(), "x2": images(seed=1), "batches": [images()], "qat": fitted[1]}
     if page.name == "export.md":
         names["model"] = copy.deepcopy(fitted[0])
+    if page.name == "language-models.md":
+        rows = language_models.tokens()
+        names |= {"module": language_models.Writer(language_models.llama()), "prompt": rows[:1, :4]}
+        names |= {"loader": torch.utils.data.DataLoader(rows, 2)}
     for sample in samples(page):
         exec(compile(sample, page, "exec"), names)
 
