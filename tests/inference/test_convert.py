@@ -112,6 +112,16 @@ def test_extreme_weights_and_inputs_do_not_saturate(engine):
     torch.testing.assert_close(convert(layer)(x), torch.full((2, 8, 4, 4), 64.0))
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_narrow_strided_pointwise_convolution_is_right_on_two_threads(engine, request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(2)
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 1, 2), nn.ReLU(), nn.Conv2d(8, 4, 1)), torch.rand(8, 8, 8, 8)
+    integer = convert(calibrate(prepare(model, engine=engine), [x]))
+    assert min(sqnr(model(x), integer(x)) for _ in range(50)) > 45
+
+
 class Between(nn.Module):
     """Runs a function on codes, and hands its result to a layer."""
 

@@ -150,6 +150,8 @@ def _refusal(backend: str, product: Product, output: Grid | None) -> str | None:
 
 
 def _pack(backend: str, product: Product, output: Grid | None, shape: Shape) -> Kernel:
+    if backend in ("onednn", "x86") and rewrites.Subsampled.fits(product):  # x86 may hand it to oneDNN
+        return rewrites.Subsampled(product, shape, lambda plain, size: _pack(backend, plain, output, size))
     if backend == "onednn":
         return onednn.OnednnKernel(product, output, shape)
     return quint8.Quint8Kernel(backend, product, output)

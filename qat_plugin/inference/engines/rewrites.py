@@ -139,3 +139,29 @@ class Phases:
         y = y.permute(0, *order, 1).reshape(len(y), *sizes, -1)
         y = y[:, *(slice(pad, pad + n) for pad, n in zip(op.padding, shape[2:], strict=True))]
         return y.contiguous().movedim(-1, 1)
+
+
+class Subsampled:
+    """A strided pointwise convolution, as a plain one on the pixels that it reads.
+
+    On several threads, oneDNN's own way of picking them gives wrong codes for narrow inputs.
+    """
+
+    @staticmethod
+    def fits(product: Product) -> bool:
+        op = product.op
+        pointwise = set(product.weight.shape[2:]) == {1}
+        return isinstance(op, Conv) and pointwise and max(op.stride) > 1 and not any(op.padding)
+
+    def __init__(self, product: Product, shape: Shape, build: Select) -> None:
+        op = product.op
+        assert isinstance(op, Conv)
+        self._pixels = tuple(slice(None, None, step) for step in (1, 1, *op.stride))
+        self._layout = torch.channels_last if len(op.stride) == 2 else torch.channels_last_3d
+        picked = (*shape[:2], *op.output_shape(shape, tuple(product.weight.shape))[2:])
+        plain = replace(op, stride=(1,) * len(op.stride))
+        self._kernel = build(replace(product, op=plain), picked)
+        self.name, self.integer = self._kernel.name, self._kernel.integer
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        return self._kernel(codes[self._pixels].contiguous(memory_format=self._layout))
