@@ -11,8 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader
 
-from qat_plugin import QATCallback
-from qat_plugin.experiments.config import RECIPES, Config, quantization, read_yaml, schedule
+from qat_plugin.experiments.config import RECIPES, Config, callback, read_yaml
 
 
 def read_recipe(name: str) -> DictConfig:
@@ -36,7 +35,7 @@ def fit(model: LightningModule, loader: DataLoader, steps: int, *callbacks: Call
 def fit_ours(model: LightningModule, loader: DataLoader, recipe: DictConfig) -> nn.Module:
     """Return the integer model."""
     with tempfile.TemporaryDirectory() as folder:
-        qat = QATCallback(**quantization(recipe), schedule=schedule(recipe), dirpath=folder)
+        qat = callback(recipe, folder)
         fit(model, loader, recipe.trainer.max_steps, qat)
     return qat.quantized_model
 

@@ -10,7 +10,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.utils import get_class, instantiate
 from omegaconf import MISSING, DictConfig, OmegaConf
 
-from qat_plugin import QuantSpec, Rule, Schedule, Scheme
+from qat_plugin import QATCallback, QuantSpec, Rule, Schedule, Scheme
 
 _HERE = Path(__file__).resolve().parent
 # A wheel carries both folders here; a checkout has them at its root.
@@ -47,6 +47,7 @@ class Config:
     rules: list[RuleConfig] = field(default_factory=list)
     engine: str = "auto"
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    compensate: bool = False
     model: Any = MISSING
     data: Any = MISSING
     float_checkpoint: str | None = None
@@ -105,8 +106,11 @@ def quantization(config: DictConfig) -> dict[str, Any]:
     return {"scheme": _scheme(config.scheme), "rules": rules, "engine": config.engine}
 
 
-def schedule(config: DictConfig) -> Schedule:
-    return Schedule(**config.schedule)
+def callback(config: DictConfig, dirpath: Path | str) -> QATCallback:
+    schedule = Schedule(**config.schedule)
+    return QATCallback(
+        **quantization(config), schedule=schedule, compensate=config.compensate, dirpath=dirpath
+    )
 
 
 def _unset(node: Any, key: str = "") -> Iterator[str]:

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from qat_plugin.export.files import write_atomically
+from qat_plugin.training.compatibility import check_version
 
 VERSION, FILE = 1, "results.json"
 LABELS = {
@@ -29,11 +30,7 @@ def write_results(folder: Path, results: Results) -> None:
 
 def read_results(folder: Path) -> Results:
     results = json.loads((folder / FILE).read_bytes())
-    if results.get("version") != VERSION:
-        raise ValueError(
-            f"{folder / FILE} has version {results.get('version')!r}, and this release reads {VERSION}. "
-            "Upgrade qat_plugin."
-        )
+    check_version(results, VERSION, f"file {folder / FILE}")
     return results
 
 

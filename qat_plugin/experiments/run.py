@@ -11,9 +11,9 @@ from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
-from qat_plugin import QATCallback, calibrate, convert, export_onnx, prepare
+from qat_plugin import calibrate, convert, export_onnx, prepare
 from qat_plugin.experiments import measure, provenance, stages
-from qat_plugin.experiments.config import pretraining, quantization, resolve, schedule
+from qat_plugin.experiments.config import callback, pretraining, quantization, resolve
 from qat_plugin.experiments.results import Measurement, Results, read_results, write_results
 from qat_plugin.experiments.weights import Weights, write_weights
 from qat_plugin.extras import require
@@ -37,7 +37,7 @@ def run(
 ) -> Results | None:
     """Train, measure and write everything into `folder`. Ranks other than 0 only train, and return `None`."""
     config = resolve(config)
-    qat = QATCallback(**quantization(config), schedule=schedule(config), dirpath=folder / "quantized")
+    qat = callback(config, folder / "quantized")
     if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
         stages.fine_tune(config, folder, stages.float_weights(config, folder, None), qat)
         return None

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from qat_plugin.export.files import write_atomically
+from qat_plugin.lightning.reading import read_checkpoint
 
 Weights = dict[str, Tensor]
 
@@ -25,16 +25,18 @@ def read_weights(path: Path) -> Weights:
     """Read safetensors, a Lightning checkpoint or a saved `state_dict`."""
     if not path.is_file():
         raise FileNotFoundError(f"float_checkpoint={path} is no file.")
+    if path.suffix != ".safetensors":
+        saved = read_checkpoint(path)
+        weights = saved.get("state_dict", saved) if isinstance(saved, dict) else None
+        if weights is None or not all(isinstance(it, Tensor) for it in weights.values()):
+            raise ValueError(
+                f"{path} holds more than weights. Save them alone: torch.save(model.state_dict(), path)."
+            )
+        return weights
     try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load(path.read_bytes())
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        return saved.get("state_dict", saved)
-    except Exception as error:
-        raise ValueError(
-            f"{path} is damaged, or holds more than tensors and plain data ({type(error).__name__}). "
-            "Save the weights alone: torch.save(model.state_dict(), path)."
-        ) from error
+        return safetensors.torch.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}). Copy it again.") from error
 
 
 def load_weights(model: nn.Module, weights: Weights) -> None:

@@ -97,7 +97,7 @@ def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
 
 
 def _describe(model: nn.Module) -> dict[str, Any]:
-    names = {module: name for name, module in tree.named_modules(model).items()}
+    names = tree.names_of(model)
     specs: dict[QuantSpec, int] = {}
 
     def index(spec: QuantSpec | None) -> int | None:

@@ -44,7 +44,7 @@ def convert(model: Model, *, engine: str | None = None) -> Model:
 
 def _parts(model: nn.Module, engine: str) -> Parts:
     parts = Parts(engine)
-    names = {module: name for name, module in tree.named_modules(model).items()}
+    names = tree.names_of(model)
     ties: dict[Any, PackedWeight] = {}
     for module in model.modules():
         refresh_weights(module)

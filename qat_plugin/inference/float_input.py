@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from qat_plugin.config.engines import multiplies_integers
 from qat_plugin.config.specs import Scheme
 from qat_plugin.inference import engines
+from qat_plugin.inference.engines import compiled
 from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight, uint8_offset
 from qat_plugin.numerics.arithmetic import quantize
 
@@ -71,11 +72,15 @@ class DynamicLinear(UnpackingLinear):
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not (x.is_cpu and x.numel()):
             return super().__call__(x, bias)
-        return _shaped_like(x, self._kernel(*self._codes(x.reshape(-1, x.shape[-1]))), bias)
+        return _shaped_like(x, self._kernel(*self._codes(x.reshape(-1, x.shape[-1])), bias), None)
 
     def _codes(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         input, offset = self._input, self._offset
         assert input is not None
+        spec = input.spec
+        affine_rows = spec.granularity == "token" and not spec.symmetric and spec.scale_format == "float32"
+        if affine_rows and (fused := compiled.quantize_rows(rows, input.format, offset)) is not None:
+            return fused
         scale, zero_point = input.qparams(rows)
         codes = quantize(rows, scale, zero_point, input.format, input.tiling)
         shift = torch.full_like(scale, offset) if zero_point is None else zero_point + offset

@@ -23,18 +23,22 @@ class FoldedNorm(Frozen):
     shift: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.normalize(x)
+        value = x.value if isinstance(x, IntegerTensor) else None
+        if (
+            isinstance(value, LayerOutput)
+            and not value.folded
+            and value.unit.folds(self, len(value.input_shape))
+        ):
+            x = hand_on(x.like(LayerOutput(*value[:-1], True)))  # type: ignore[attr-defined]
+        else:
+            x = self.normalize(x)
         for child in self._modules.values():  # the dropout and activation that timm's BatchNorm holds
             x = x if child is None else child(x)
         return x
 
     def normalize(self, x: Tensor) -> Tensor:
-        if isinstance(x, IntegerTensor) and isinstance(value := x.value, LayerOutput):
-            unit, layer, codes, folded = value
-            if not folded and unit.folds(self, len(x.dims)):
-                return hand_on(x.like(LayerOutput(unit, layer, codes, True)))
-        shape = (-1, *[1] * (x.ndim - 2))
-        return x * self.gain.view(shape).to(x.dtype) + self.shift.view(shape).to(x.dtype)
+        channels = (-1, *[1] * (x.ndim - 2))
+        return x * self.gain.view(channels).to(x.dtype) + self.shift.view(channels).to(x.dtype)
 
 
 class IntegerLayer(nn.Module):
@@ -64,6 +68,15 @@ class IntegerLayer(nn.Module):
             torch.empty(first.packed.shape[0] * len(units), *first.packed.shape[1:], device="meta")
         ).shape
         return IntegerTensor.of(Computed(unpack), shape, first.dtype)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        for unit in vars(self)["_qat"].units.values():
+            if unit.packed is not None and (key := prefix + unit.slot.weight) in state_dict:
+                raise ValueError(
+                    f"An integer model cannot load the float weight {key!r}. Leave out ckpt_path, or make "
+                    "that checkpoint's own integer model: convert(load_checkpoint(model, path))."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for unit in vars(self)["_qat"].units.values():

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from qat_plugin.inference import engines
-from qat_plugin.inference.values import Codes, Computed, Picked, Real, Sum, Value, clamp
+from qat_plugin.inference.deferred import Deferred
+from qat_plugin.inference.values import Codes, Computed, Picked, Real, Sum, Value, clamp, engine_of
 from qat_plugin.training import op_kinds
 from qat_plugin.training.op_kinds import argument
 
@@ -184,7 +186,7 @@ def _view(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _copy(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
-    x = args[0]
+    x, args = args[0], (None, *args[1:])  # `pick` must not keep `x` alive
     if _waiting(x) is None or len(x.dims) < 3:
         return None
 
@@ -198,17 +200,18 @@ def _copy(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
 
 def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     x = args[0]
-    if _waiting(x) is None:
+    if (value := _waiting(x)) is None:
         return None
+    engine, rest = engine_of(value), args[1:]
 
     def pick(tensors: list[Tensor], zero: int) -> Tensor:
         (tensor,) = tensors
         if tensor.dtype != torch.uint8:
-            return func(tensor, *args[1:], **kwargs)
+            return func(tensor, *rest, **kwargs)
         if op_kinds.name_of(func) != "max_pool2d" or tensor.ndim != 4:
-            return func(tensor.float(), *args[1:], **kwargs).to(torch.uint8)
+            return func(tensor.float(), *rest, **kwargs).to(torch.uint8)
         options = {key: option for key, option in kwargs.items() if key != "return_indices"}
-        return engines.max_pool("auto", tensor, *args[1:6], **options)
+        return engines.max_pool(engine, tensor, *rest[:5], **options)
 
     return _pick([x], pick, _shape_after(func, x.dims, args[1:], kwargs))
 
@@ -216,23 +219,29 @@ def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
 def _cat(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     if not all(_waiting(x) is not None for x in args[0]):
         return None
-    return _pick(args[0], lambda tensors, _: func(tensors, *args[1:], **kwargs))
+    rest, dims = args[1:], [x.dims for x in args[0]]
+    shape = _shape_after(func, dims, rest, kwargs)
+    return _pick(args[0], lambda tensors, _: func(tensors, *rest, **kwargs), shape)
 
 
-def _shape_after(func: Any, dims: tuple[int, ...], args: Args, kwargs: Kwargs) -> Sequence[int]:
+def _shape_after(
+    func: Any, dims: tuple[int, ...] | list[tuple[int, ...]], args: Args, kwargs: Kwargs
+) -> Sequence[int]:
     """Working a shape out on the meta device takes as long as a small convolution, so the answer is kept."""
-    key = (func, dims, repr((args, kwargs)))
+    key = (func, repr((dims, args, kwargs)))
     if (shape := _shapes.get(key)) is None:
         if len(_shapes) > 4096:
             _shapes.clear()
-        shape = _shapes[key] = func(torch.empty(dims, device="meta"), *args, **kwargs).shape
+        blank = partial(torch.empty, device="meta")
+        operand = [blank(it) for it in dims] if isinstance(dims, list) else blank(dims)
+        shape = _shapes[key] = func(operand, *args, **kwargs).shape
     return shape
 
 
 def _pick(
     operands: Sequence[IntegerTensor],
     pick: Callable[[list[Tensor], int], Tensor],
-    shape: Sequence[int] | None = None,
+    shape: Sequence[int],
 ) -> IntegerTensor:
     values = tuple(value_of(x) for x in operands)
     codes = [value for value in values if isinstance(value, Codes)]
@@ -242,10 +251,8 @@ def _pick(
         grid = grids[0]._replace(
             low=min(zero, *(g.low for g in grids)), high=max(zero, *(g.high for g in grids))
         )
-        picked = pick([value.tensor for value in codes], zero)
-        return operands[0].like(Codes(picked, grid, codes[0].engine), picked.shape)
-    if shape is None:
-        shape = pick([torch.empty(x.dims, device="meta") for x in operands], 0).shape
+        picked = Deferred(lambda *tensors: pick(list(tensors), zero), *[value.tensor for value in codes])
+        return operands[0].like(Codes(picked, grid, codes[0].engine), shape)
     return operands[0].like(Picked(values, pick), shape)
 
 

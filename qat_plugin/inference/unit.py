@@ -55,7 +55,7 @@ class IntegerUnit(Frozen):
         if last is None or last[0] != shape:
             last = self.cache["last input"] = shape, *self._expect(shape)
         _, grid, output_shape = last
-        value = LayerOutput(self, layer, value_of(x).codes(grid), False)
+        value = LayerOutput(self, layer, value_of(x).codes(grid), shape, False)
         if not self.feeds_codes and self.norm is None and isinstance(self.slot.op, ops.Linear):
             return value.real().to(dtype)
         result = IntegerTensor.of(value, output_shape, dtype, channels_last)
@@ -94,18 +94,19 @@ class IntegerUnit(Frozen):
             self.cache["folds"] = self.holds_gain or not bool((negated == -128).any())
         return norm is self.norm and self.slot.input_axis == 1 - ndim and self.cache["folds"]
 
-    def multiply(self, layer: Any, codes: Tensor, folded: bool, output: Grid | None) -> Tensor:
-        """Run the integer kernel, packing it on first use."""
-        unbatched = self.slot.input_axis != -1 and codes.ndim == -(self.slot.input_axis or 0)
-        codes = codes[None] if unbatched else codes
+    def kernel_for(
+        self, layer: Any, shape: tuple[int, ...], folded: bool, output: Grid | None
+    ) -> Callable[[Tensor], Tensor]:
+        """The integer kernel for codes of this shape, packed on first use."""
+        unbatched = self.slot.input_axis != -1 and len(shape) == -(self.slot.input_axis or 0)
         key = (folded, output and output[:2])
         if (kernel := self.cache.get(key)) is None:
-            kernel = self.cache[key] = self._pack(layer, folded, output, tuple(codes.shape))
+            kernel = self.cache[key] = self._pack(layer, folded, output, (1, *shape) if unbatched else shape)
             if not kernel.integer and self.engine != "reference":
                 warnings.warn(
                     f"{self.name} runs as {kernel.name} on the engine {self.engine!r}.", stacklevel=2
                 )
-        return kernel(codes)[0] if unbatched else kernel(codes)
+        return (lambda codes: kernel(codes[None])[0]) if unbatched else kernel
 
     def product(self, layer: Any, folded: bool) -> Product:
         """The int8 weight and int32 bias, with BatchNorm folded in if asked."""

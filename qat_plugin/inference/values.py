@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from qat_plugin.inference import engines
+from qat_plugin.inference.deferred import Deferred
 from qat_plugin.inference.engines.interface import Grid
 
 
 class Value(Protocol):
-    def codes(self, grid: Grid) -> Tensor:
+    def codes(self, grid: Grid) -> Deferred:
         """As uint8 codes on `grid`. The caller must not write to them."""
         ...
 
@@ -28,28 +29,31 @@ class Real(NamedTuple):
 
     tensor: Tensor
 
-    def codes(self, grid: Grid) -> Tensor:
-        return engines.quantize(self.tensor, grid)
+    def codes(self, grid: Grid) -> Deferred:
+        return Deferred(engines.quantize(self.tensor, grid))  # at once, since the floats may be written to
 
     def real(self) -> Tensor:
         return self.tensor
 
 
 class Codes(NamedTuple):
-    tensor: Tensor
+    tensor: Deferred
     grid: Grid
     engine: str
 
-    def codes(self, grid: Grid) -> Tensor:
+    def codes(self, grid: Grid) -> Deferred:
         if grid == self.grid:
             return self.tensor
         if grid[:2] != self.grid[:2]:
-            return engines.quantize(self.real(), grid)
+            own = self.grid
+            return Deferred(lambda codes: engines.quantize(engines.dequantize(codes, own), grid), self.tensor)
         within = grid.low <= self.grid.low and self.grid.high <= grid.high
-        return self.tensor if within else self.tensor.clamp(grid.low, grid.high)
+        return (
+            self.tensor if within else Deferred(lambda codes: codes.clamp(grid.low, grid.high), self.tensor)
+        )
 
     def real(self) -> Tensor:
-        return engines.dequantize(self.tensor, self.grid)
+        return engines.dequantize(self.tensor.get(), self.grid)
 
 
 class LayerOutput(NamedTuple):
@@ -57,23 +61,27 @@ class LayerOutput(NamedTuple):
 
     unit: Any
     layer: Any
-    input: Tensor
+    input: Deferred
+    input_shape: tuple[int, ...]
     folded: bool
 
-    def codes(self, grid: Grid) -> Tensor:
-        return _narrow_(self.unit.multiply(self.layer, self.input, self.folded, grid), grid)
+    def codes(self, grid: Grid) -> Deferred:
+        codes = Deferred(self.unit.kernel_for(self.layer, self.input_shape, self.folded, grid), self.input)
+        if grid.low == 0 and grid.high == 255:
+            return codes
+        return Deferred(lambda tensor: tensor.clamp_(grid.low, grid.high), codes)
 
     def real(self) -> Tensor:
-        return self.unit.multiply(self.layer, self.input, self.folded, None)
+        return self.unit.kernel_for(self.layer, self.input_shape, self.folded, None)(self.input.get())
 
 
 class Sum(NamedTuple):
     a: Codes
     b: Codes
 
-    def codes(self, grid: Grid) -> Tensor:
-        a, b = self
-        return _narrow_(engines.add(a.engine, a.tensor, a.grid, b.tensor, b.grid, grid), grid)
+    def codes(self, grid: Grid) -> Deferred:
+        (a, a_grid, engine), (b, b_grid, _) = self
+        return Deferred(lambda x, y: engines.add(engine, x, a_grid, y, b_grid, grid), a, b)
 
     def real(self) -> Tensor:
         return self.a.real().add_(self.b.real())
@@ -86,7 +94,7 @@ class Clamped(NamedTuple):
     low: float
     high: float
 
-    def codes(self, grid: Grid) -> Tensor:
+    def codes(self, grid: Grid) -> Deferred:
         return self.value.codes(_between(self.low, self.high, grid))
 
     def real(self) -> Tensor:
@@ -99,9 +107,10 @@ class Picked(NamedTuple):
     values: tuple[Value, ...]
     pick: Callable[[list[Tensor], int], Tensor]  # takes the operands, and what stands for zero among them
 
-    def codes(self, grid: Grid) -> Tensor:
+    def codes(self, grid: Grid) -> Deferred:
         zero = min(max(grid.zero_point, grid.low), grid.high)
-        return self.pick([value.codes(grid) for value in self.values], zero)
+        pick = self.pick
+        return Deferred(lambda *codes: pick(list(codes), zero), *[value.codes(grid) for value in self.values])
 
     def real(self) -> Tensor:
         return self.pick([value.real() for value in self.values], 0)
@@ -112,8 +121,15 @@ class Computed(NamedTuple):
 
     real: Callable[[], Tensor]
 
-    def codes(self, grid: Grid) -> Tensor:
-        return engines.quantize(self.real(), grid)
+    def codes(self, grid: Grid) -> Deferred:
+        return Deferred(engines.quantize(self.real(), grid))
+
+
+def engine_of(value: Value) -> str:
+    """The engine of the layers that a waiting value comes from."""
+    while isinstance(value, Clamped | Picked | Sum):
+        value = value.values[0] if isinstance(value, Picked) else value[0]
+    return value.unit.engine if isinstance(value, LayerOutput) else getattr(value, "engine", "auto")
 
 
 def clamp(value: Value, low: float, high: float) -> Value:
@@ -132,7 +148,3 @@ def _between(low: float, high: float, grid: Grid) -> Grid:
     least, most = grid.low - grid.zero_point, grid.high - grid.zero_point
     first, last = (round(min(max(end / grid.scale, least), most)) + grid.zero_point for end in (low, high))
     return grid._replace(low=first, high=last)
-
-
-def _narrow_(codes: Tensor, grid: Grid) -> Tensor:
-    return codes if grid.low == 0 and grid.high == 255 else codes.clamp_(grid.low, grid.high)

@@ -1,4 +1,4 @@
-"""The parts of a fit that call the model a second time: distillation, equalization and re-estimation."""
+"""The accuracy techniques' share of a fit: distillation, equalization, compensation and re-estimation."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qat_plugin.config.schedule import Phase
 from qat_plugin.lightning import distributed
 from qat_plugin.training import tree
-from qat_plugin.training.accuracy import reestimation
+from qat_plugin.training.accuracy import compensation, reestimation
 from qat_plugin.training.accuracy.distillation import Target, distillation_loss
 from qat_plugin.training.accuracy.equalization import equalize
 from qat_plugin.training.calls import Call, CallCatcher, aside
@@ -25,12 +25,14 @@ class Options:
     verify: bool
     distill: Target | None
     equalize: bool
+    compensate: bool
 
     def check(self, trainer: Trainer) -> None:
         sharded = "ModelParallelStrategy" in distributed.strategy_names(trainer)
-        if sharded and (self.distill or self.equalize):
+        if sharded and (self.distill or self.equalize or self.compensate):
             raise ValueError(
-                "distill and equalize need whole weights, which ModelParallelStrategy shards. Use DDP."
+                "distill, equalize and compensate need whole weights, which ModelParallelStrategy shards. "
+                "Use DDP."
             )
         if self.distill and len(trainer.optimizers) > 1:
             raise ValueError(
@@ -62,6 +64,13 @@ class Aids:
                 "equalize has no effect on a model that has its ranges already. Use it on a float one.",
                 stacklevel=2,
             )
+        if options.compensate and self.context.phase >= Phase.FAKE_QUANT and not self.context.notes:
+            warnings.warn(
+                "compensate has no effect on a model that is fake-quantized already. Use it on a float one.",
+                stacklevel=2,
+            )
+        wanted = options.compensate and self.context.phase < Phase.FAKE_QUANT
+        self._compensation = compensation.Compensation(self.module) if wanted else None
         self._teacher = {name: tensor.to(self.module.device) for name, tensor in teacher.items()}
         self._catcher = CallCatcher(self.module)
         self._recent: list[list[Call]] = []
@@ -80,6 +89,21 @@ class Aids:
         if self._keeps or wants_sample or (quantizing and self._options.distill):
             batch.enter_context(eagerly())  # compiled code would miss the hooks, or compile for each batch
             batch.enter_context(self._catcher.catching())
+
+    def watch_inputs(self, batch: ExitStack, steps_to_start: float) -> None:
+        # The step that records the data flow is left out: its products are counted, and it may equalize.
+        records = self.context.phase > Phase.FLOAT and not self.context.planned
+        if self._compensation is not None and steps_to_start <= compensation.STEPS and not records:
+            batch.enter_context(eagerly())
+            batch.callback(setattr, self.context, "watch", None)
+            self.context.watch = self._compensation.watch
+
+    def compensate(self) -> None:
+        if self._compensation is not None:
+            notes = self._compensation.apply(distributed.reducer(self.trainer, "SUM"))
+            self.context.notes += notes
+            self._compensation = None
+            self.module.print("\n".join(notes))
 
     def before_backward(self, loss: Tensor, loss_scale: Tensor | float) -> None:
         # Activation checkpointing calls modules again in backward.
@@ -118,6 +142,8 @@ class Aids:
 
         self.context.notes = equalize(self.module, records, run, distributed.reducer(self.trainer, "MAX"))
         Ranges(self.module).discard()
+        if self._compensation is not None:  # the inputs that it has seen are no longer the layers'
+            self._compensation = compensation.Compensation(self.module)
         with aside(self.module, observe=True):
             run()
 

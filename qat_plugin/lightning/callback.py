@@ -40,6 +40,8 @@ class QATCallback(spawn.KeepsResults, Callback):
         distill: Add to the loss the distance from the float model as it was when fit began: the KL
             divergence of `"logits"`, or the mean squared error of `"outputs"`.
         equalize: Before calibrating, even out ranges between neighbouring layers.
+        compensate: When fake quantization starts, move the weights of Linears so that their rounding
+            errors cancel on the inputs of the steps before.
         verify: At each change of phase, check every quantizer against a NumPy reference.
     """
 
@@ -55,6 +57,7 @@ class QATCallback(spawn.KeepsResults, Callback):
         full_range_weights: bool = False,
         distill: Literal["logits", "outputs"] | None = None,
         equalize: bool = False,
+        compensate: bool = False,
         verify: bool = False,
     ) -> None:
         _join_lightning()
@@ -73,7 +76,7 @@ class QATCallback(spawn.KeepsResults, Callback):
         if distill not in (None, "logits", "outputs"):
             raise ValueError(f"distill is {distill!r}; use 'logits' for a classifier, 'outputs', or None.")
         self._schedule, self._dirpath, self._best = schedule, dirpath, convert_from == "best"
-        self._options = Options(verify, distill, equalize)
+        self._options = Options(verify, distill, equalize, compensate)
         self._teacher: dict[str, Tensor] = {}
         self._run: Run | None = None
 

@@ -39,6 +39,9 @@ class Clock:
         self._now = self._trainer_time(batch_idx).since(self._origin)
         return self._timeline.phase(self._now, self._context.observed_steps)
 
+    def steps_to_start(self) -> float:
+        return self._timeline.steps_until(self._timeline.start, self._now)
+
     def steps_to_freeze_norms(self) -> float:
         return self._timeline.steps_until(self._timeline.freeze_bn, self._now)
 

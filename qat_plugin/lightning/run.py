@@ -49,7 +49,7 @@ class Run:
         self._norms = list(norms.find(self.module).values()) if any(tree.units(self.module)) else []
         self._entered: tuple[Phase, int] | None = None
         self._ranges = Ranges(self.module, distributed.reducer(trainer, "MAX"))
-        if all(quantizer.dynamic for quantizer in self._ranges.activations):
+        if all(quantizer.dynamic for quantizer in self._ranges.activations) and not options.compensate:
             # With no range to find, one float step is enough: it records the data flow.
             self._clock.calibrate_in_one_step()
         self._optimizer = ScaleOptimizer([])
@@ -84,6 +84,7 @@ class Run:
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             self._loss_scale = scaler.scale(torch.ones((), device=self.module.device))
         self.aids.start_batch(self._batch, batch_idx, self._clock.steps_to_freeze_norms())
+        self.aids.watch_inputs(self._batch, self._clock.steps_to_start())
         if phase > Phase.FLOAT and not context.planned:
             self._recorder = self._batch.enter_context(recording(self.module))
         elif self._verify and changed:
@@ -161,6 +162,7 @@ class Run:
         if context.phase < Phase.BN_FROZEN <= phase:
             norms.share_statistics(self.trainer)
         if phase >= Phase.FAKE_QUANT:
+            self.aids.compensate()
             self._ranges.end_calibration()
             (self._ranges.freeze_weights if phase == Phase.QPARAMS_FROZEN else self._ranges.thaw_weights)()
         context.phase = phase

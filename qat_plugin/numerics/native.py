@@ -1,10 +1,11 @@
-"""Building `fused.c` for this CPU on first use, which takes about a second."""
+"""Building C kernels for this CPU on first use, which takes under a second."""
 
 import ctypes
 import functools
 import os
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 _FLAGS = "-O3 -march=native -fopenmp -ffp-contract=off -fno-trapping-math -shared -fPIC"
@@ -21,16 +22,21 @@ _SIGNATURES = {
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
+    """The kernels of training."""
+    return build(Path(__file__).with_name("fused.c"), _SIGNATURES)
+
+
+def build(source: Path, signatures: Mapping[str, str]) -> ctypes.CDLL | None:
     """The kernels, or None without a C compiler that has OpenMP. `CC` names the compiler, as for make."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        source, built = Path(__file__).with_name("fused.c"), os.path.join(folder, "fused.so")
+        built = os.path.join(folder, f"{source.stem}.so")
         command = [*os.environ.get("CC", "cc").split(), *_FLAGS.split(), str(source), "-o", built]
         try:
             subprocess.run(command, check=True, capture_output=True)
             kernels = ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError):
             return None
-    for name, signature in _SIGNATURES.items():
+    for name, signature in signatures.items():
         function = getattr(kernels, name)
         function.argtypes, function.restype = [_TYPES[letter] for letter in signature], None
     return kernels

@@ -89,7 +89,9 @@ def make_report(
     for (name, _, unit), (_, layer, integer) in zip(tree.units(prepared), tree.units(converted), strict=True):
         weight = describe(describe_format(unit.weight_quantizer), unit.weight_quantizer)
         input = describe(describe_input(unit), unit.input and unit.input.quantizer)
-        kernel, is_integer = integer.kernel(layer)
+        kernel, is_integer = "unknown", False
+        with measuring(f"the kernel of {name}"):
+            kernel, is_integer = integer.kernel(layer)
         layers.append(LayerReport(name, kernel, is_integer, _bytes(integer), weight, input))
         integer.cache.clear()  # a kernel is packed for the first shape it meets: let that be the user's
     return Report(

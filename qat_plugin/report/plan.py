@@ -1,6 +1,8 @@
 """Saying what a prepared model quantizes, and what it leaves in float."""
 
 import math
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +30,14 @@ class Coverage:
 
     def __str__(self) -> str:
         lines = [f"{name or '(model)'} stays float: {reason}" for name, reason in self.float_layers.items()]
-        for where, count in self.float_products.items():
-            module, _, function = where.rpartition(":")
-            lines.append(f"{function} in {module or '(model)'} stays float: {count:,} multiply-adds")
+        alike = defaultdict(list)  # the same product in numbered blocks gets one line
+        for where in self.float_products:
+            alike[re.sub(r"(?<![^.])\d+(?=[.:])", "*", where)].append(where)
+        for pattern, places in alike.items():
+            module, _, function = (pattern if places[1:] else places[0]).rpartition(":")
+            count = sum(self.float_products[where] for where in places)
+            spread = f" in {len(places)} modules" if places[1:] else ""
+            lines.append(f"{function} in {module or '(model)'} stays float: {count:,} multiply-adds{spread}")
         products = "" if self.multiply_adds is None else f" and {self.multiply_adds:.1%} of the multiply-adds"
         return "\n".join([*lines, f"Quantized: {self.weights:.1%} of the weights{products}."])
 
@@ -82,7 +89,7 @@ def _unfolded_norms(model: nn.Module) -> dict[str, str]:
 
 def describe_plan(model: nn.Module) -> str:
     context: Context = tree.context_of(model)
-    names = {module: name for name, module in tree.named_modules(model).items()}
+    names = tree.names_of(model)
     rows = []
     for name, layer, attached in tree.attachments(model):
         for key, unit in attached.units.items():

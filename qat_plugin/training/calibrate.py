@@ -9,6 +9,7 @@ from torch import nn
 
 from qat_plugin.training import tree
 from qat_plugin.training.accuracy import equalization
+from qat_plugin.training.accuracy.compensation import Compensation
 from qat_plugin.training.calls import aside
 from qat_plugin.training.context import Context
 from qat_plugin.training.placement import apply_plan
@@ -18,12 +19,15 @@ from qat_plugin.training.record import recording
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def calibrate(model: Model, batches: Iterable[Any], *, equalize: bool = False) -> Model:
+def calibrate(
+    model: Model, batches: Iterable[Any], *, equalize: bool = False, compensate: bool = False
+) -> Model:
     """Record the data flow and set ranges, and return the model. It runs in eval mode, without gradients.
 
     Args:
         batches: Inputs to `forward`: each a tensor, a tuple of arguments or a dict of keywords.
         equalize: First even out ranges between neighbouring layers. This changes weights, not the function.
+        compensate: Move the weights of Linears so that their rounding errors cancel on these inputs.
     """
     context: Context = tree.context_of(model)
     if equalize and context.planned:
@@ -31,15 +35,22 @@ def calibrate(model: Model, batches: Iterable[Any], *, equalize: bool = False) -
             "equalize would spoil the ranges that this model has. Use it on a freshly prepared one."
         )
     ranges, steps_before = Ranges(model), context.observed_steps
+    compensation = Compensation(model)
     with torch.inference_mode(False), aside(model, quantize=False, observe=True):
         for batch in batches:
-            if context.planned:
-                call(model, batch)
-            else:
+            if not context.planned:
                 ranges = _plan(model, batch, equalize)
+                if not (equalize or compensate):
+                    ranges.commit()
+                    continue
+            context.watch = compensation.watch if compensate else None
+            call(model, batch)
             ranges.commit()
     if context.observed_steps == steps_before:
         raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
+    if compensate:
+        with torch.inference_mode(False):
+            context.notes += compensation.apply()
     ranges.end_calibration()
     ranges.warn_of_odd_batches()
     return model
@@ -59,5 +70,4 @@ def _plan(model: nn.Module, batch: Any, equalize: bool) -> Ranges:
     if equalize:
         ranges.context.notes = equalization.equalize(model, [recorder.record], partial(call, model, batch))
         ranges.discard()
-        call(model, batch)
     return ranges

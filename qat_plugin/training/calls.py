@@ -67,7 +67,7 @@ class CallCatcher:
 def aside(model: nn.Module, **switches: Any) -> Iterator[None]:
     """Run in eval mode with these switches, leaving no trace in gradients, ranges or random state."""
     context: Context = tree.context_of(model)
-    switches = {"observe": False, "in_step": False, "probe": None, "recorder": None, **switches}
+    switches = {"observe": False, "in_step": False, "probe": None, "watch": None, "recorder": None} | switches
     before = {key: getattr(context, key) for key in switches}
     vars(context).update(switches)
     try:

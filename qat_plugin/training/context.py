@@ -18,6 +18,7 @@ class Context:
     in_trainer: bool = False  # checkpoints then bring the quantizer state, apart from the state_dict
     measure: bool = False
     probe: Callable[..., None] | None = None  # called with (quantizer, x, result, scale, zero_point)
+    watch: Callable[..., None] | None = None  # called with (unit, x) before each product
     recorder: Any = None
     # Progress.
     phase: Phase = Phase.FLOAT
@@ -26,7 +27,7 @@ class Context:
     planned: bool = False
     observed_steps: int = 0
     float_products: dict[str, int] = field(default_factory=dict)  # multiply-adds outside any QAT layer
-    notes: list[str] = field(default_factory=list)  # for the plan: what was equalized, and what was not
+    notes: list[str] = field(default_factory=list)  # for the plan: what was equalized or compensated
     warned: set[str] = field(default_factory=set)
 
     def first_time(self, topic: str) -> bool:

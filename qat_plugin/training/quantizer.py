@@ -59,6 +59,7 @@ class Quantizer:
         self.error = torch.full((3,), math.nan)  # signal power, noise power and clipped share, when measured
         self.searches = isinstance(observer_of(spec.qparams), Percentile | MSE)
         self.learned = isinstance(spec.qparams, Learned)
+        self.settled = False  # a weight's codes were chosen for this scale, so no range replaces it
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.quantize(x)[0]
@@ -117,6 +118,13 @@ class Quantizer:
         with torch.inference_mode(False):
             self.scale = scale.detach().clone()
             self.zero_point = None if zero_point is None else zero_point.detach().clone()
+
+    def hold_for_weight(self, low: Tensor, high: Tensor) -> None:
+        """A channel of zeros may yet grow, so it takes the layer's widest range, or a small one."""
+        empty = (low == 0) & (high == 0)
+        reach = torch.maximum(-low.amin(), high.amax())
+        reach = reach.where(reach > 0, 0.01)
+        self.hold(*self.from_range(low.where(~empty, -reach), high.where(~empty, reach)))
 
     def hold_fixed(self, shape: tuple[int, ...]) -> None:
         assert isinstance(self.spec.qparams, Fixed)

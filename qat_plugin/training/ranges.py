@@ -78,7 +78,8 @@ class Ranges:
     def thaw_weights(self) -> None:
         for _, unit in self.weights:
             quantizer = unit.weight_quantizer
-            if not (quantizer.searches or quantizer.learned or isinstance(quantizer.spec.qparams, Fixed)):
+            held = quantizer.searches or quantizer.learned or quantizer.settled
+            if not (held or isinstance(quantizer.spec.qparams, Fixed)):
                 quantizer.scale = quantizer.zero_point = None
 
     def warn_of_odd_batches(self) -> None:
@@ -108,22 +109,14 @@ class Ranges:
     @torch.no_grad()
     def _hold_weights(self, wanted: Callable[[Quantizer], bool]) -> None:
         for layer, unit in self.weights:
-            if wanted(quantizer := unit.weight_quantizer):
+            if wanted(quantizer := unit.weight_quantizer) and not quantizer.settled:
                 with evaluating(layer):
                     source = unit.weight_source(layer)
                 low, high = estimate_range(source, quantizer.spec, quantizer.codes, quantizer.tiling)
                 if unit.trains_folded and self._reduce_max is not None:  # BatchNorm differs between ranks
                     self._reduce_max(ends := torch.stack([-low, high]))
                     low, high = -ends[0], ends[1]
-                quantizer.hold(*quantizer.from_range(*_borrow_where_empty(low, high)))
-
-
-def _borrow_where_empty(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """A channel of zeros may yet grow, so it takes the layer's widest range, or a small one."""
-    empty = (low == 0) & (high == 0)
-    reach = torch.maximum(-low.amin(), high.amax())
-    reach = reach.where(reach > 0, 0.01)
-    return low.where(~empty, -reach), high.where(~empty, reach)
+                quantizer.hold_for_weight(low, high)
 
 
 def _merge(group: Sequence[ActivationQuantizer], seen: Tensor) -> None:

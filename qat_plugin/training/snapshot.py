@@ -34,7 +34,7 @@ _TENSORS = ("scale", "zero_point", "scale_moments", "zero_point_moments", "range
 
 def take(model: nn.Module) -> Snapshot:
     context: Context = tree.context_of(model)
-    names = {module: name for name, module in tree.named_modules(model).items()}
+    names = tree.names_of(model)
     owners: dict[Quantizer, str] = {}
     for name, site in sites(model):
         owners.setdefault(site.quantizer, name)
@@ -189,6 +189,7 @@ def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:
     return {
         "spec": spec_to_data(quantizer.spec),
         "observes": getattr(quantizer, "observes", False),
+        "settled": quantizer.settled,
         **{key: value.detach().to("cpu", copy=True) for key, value in tensors.items() if value is not None},
     }
 
@@ -208,5 +209,6 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
     for key in _TENSORS:
         if hasattr(quantizer, key):
             setattr(quantizer, key, data[key].to(quantizer.error.device, copy=True) if key in data else None)
+    quantizer.settled = data["settled"]
     if isinstance(quantizer, ActivationQuantizer) and not data["observes"]:
         quantizer.observes = quantizer.learned = False

@@ -82,6 +82,10 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {plain_name(name): module for name, module in model.named_modules()}
 
 
+def names_of(model: nn.Module) -> dict[nn.Module, str]:
+    return {module: name for name, module in named_modules(model).items()}
+
+
 def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 

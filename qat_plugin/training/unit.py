@@ -116,6 +116,8 @@ class FakeQuantUnit:
         assert self.slot.op is not None
         op, compact = self.slot.op, not torch.is_autocast_enabled("cpu")  # autocast saves a cast copy
         private = compact and self.context.in_step and self.context.probe is None
+        if self.context.watch is not None:
+            self.context.watch(self, x)
         x, codes, _ = Fused(x) if self.input is None else self.input.run(x, private=private)
         weight, qparams = self._weight(layer)
         bias = self.slot.read_bias(layer)

@@ -158,7 +158,7 @@ def test_help_lists_recipes_schemes_and_engines(qat_train, project, capsys):
         ("rules=[{pattern:head,scheme:null}]", "matches no layer"),
         ("rules=[{patern:head,scheme:null}]", "patern"),
         ("float_checkpoint=absent.ckpt", "absent.ckpt is no file"),
-        ("float_checkpoint=my_project/quadrants.py", "is damaged"),
+        ("float_checkpoint=my_project/quadrants.py", "damaged, or is no checkpoint"),
         ("float_checkpoint=other.pt", "only the model has 'layers.0.weight'"),
         ("model._target_=builtins.dict", "must name a lightning.LightningModule"),
         ("recipe=timm", "needs a value for: data.root"),

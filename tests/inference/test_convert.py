@@ -113,11 +113,13 @@ def test_extreme_weights_and_inputs_do_not_saturate(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_narrow_strided_pointwise_convolution_is_right_on_two_threads(engine, request):
+@pytest.mark.parametrize("channels", [8, 24, 64])
+def test_a_strided_pointwise_convolution_is_right_on_two_threads(engine, channels, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(2)
-    model, x = nn.Sequential(nn.Conv2d(8, 8, 1, 2), nn.ReLU(), nn.Conv2d(8, 4, 1)), torch.rand(8, 8, 8, 8)
+    model = nn.Sequential(nn.Conv2d(channels, 8, 1, 2), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    x = torch.rand(8, channels, 8, 8)
     integer = convert(calibrate(prepare(model, engine=engine), [x]))
     assert min(sqnr(model(x), integer(x)) for _ in range(50)) > 45
 
@@ -286,3 +288,9 @@ def test_what_cannot_be_converted_is_refused_by_name():
         convert(diverged)
     with pytest.raises(RuntimeError, match=r"stem takes 3 channels.*\(1, 5, 8, 8\)"):
         convert(calibrated())(torch.ones(1, 5, 8, 8))
+
+
+def test_an_integer_model_says_why_it_cannot_load_float_weights():
+    prepared = calibrate(prepare(nn.Sequential(nn.Linear(4, 4))), [torch.randn(2, 4)])
+    with pytest.raises(ValueError, match=r"float weight '0.weight'.*load_checkpoint"):
+        convert(prepared).load_state_dict(prepared.state_dict())

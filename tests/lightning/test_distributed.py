@@ -53,6 +53,12 @@ def test_ddp_resumes_bit_for_bit_and_only_rank_0_writes(root):
     assert (root / "unequal_data/rank0/model.json").exists() and not (root / "unequal_data/rank1").exists()
 
 
+def test_ranks_compensate_alike_from_each_others_inputs(root):
+    first, second = found(root, "compensated")
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert "compensated in 3 Linear weights" in first["plan"]
+
+
 def test_ranks_that_take_different_branches_agree_on_both(root):
     first, second = found(root, "branches")
     assert not differences(first, second)

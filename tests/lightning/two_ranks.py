@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 
 from qat_plugin import MinMax, QATCallback, QuantSpec, Rule, Schedule, Scheme, convert, load_checkpoint
 from qat_plugin.lightning import results
+from qat_plugin.report.plan import describe_plan
 from tests.lightning.runs import Watch, fit, outputs, scales, seeded, state
 from tests.models import Classifier, Net, loader, trainer
 
@@ -75,6 +76,13 @@ class Branches(Classifier):
 def branches(folder):
     strategy = DDPStrategy(find_unused_parameters=True)
     return state(fit_here(folder, seeded(Branches), strategy=strategy)[0])
+
+
+def compensated(folder):
+    qat = QATCallback("w4", schedule=Schedule(5), compensate=True)
+    strategy = DDPStrategy(find_unused_parameters=True)
+    model = fit_here(folder, seeded(Branches), qat=qat, strategy=strategy)[0]
+    return {"weights": dict(model.named_parameters()), "plan": describe_plan(model)}
 
 
 class Swaps(LayerSync):
@@ -204,7 +212,7 @@ def parent_without_layers(folder):
     return {"integer": outputs(qat.quantized_model), "best": outputs(convert(best))}
 
 
-IN_RANKS = (unequal_data, branches, swapped_norms, one_rank_fails, fsdp2, tensor_parallel)
+IN_RANKS = (unequal_data, branches, compensated, swapped_norms, one_rank_fails, fsdp2, tensor_parallel)
 IN_PARENT = (parent_of_fork, parent_without_layers, parent_of_spawn)
 
 

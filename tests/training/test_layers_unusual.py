@@ -316,3 +316,13 @@ def test_calibrated_layers_compile_into_one_graph():
     # Older torch cannot trace a module's `__dict__`, which a layer with its own forward needs.
     compiled = torch.compile(model, fullgraph=torch.__version__ >= "2.14", backend="aot_eager")
     torch.testing.assert_close(compiled(words), model(words))
+
+
+def test_numbered_blocks_share_a_line_for_their_float_products():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0)
+    encoder = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+    lines = describe_plan(quantized(encoder, torch.randn(6, 3, 8))).splitlines()
+    (line,) = [line for line in lines if "stays float" in line]
+    assert line.endswith(
+        f"layers.*.self_attn stays float: {3 * 2 * 3 * 6 * 6 * 8:,} multiply-adds in 3 modules"
+    )

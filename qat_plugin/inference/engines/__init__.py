@@ -6,10 +6,10 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from qat_plugin.inference.engines import onednn, quint8, reference, rewrites, saturation, scaling
+from qat_plugin.inference.engines import compiled, onednn, quint8, reference, rewrites, saturation, scaling
 from qat_plugin.inference.engines.dynamic import DynamicKernel
 from qat_plugin.inference.engines.interface import Grid, Kernel, Product
-from qat_plugin.inference.engines.reference import Pair, ReferenceKernel, dequantize, quantize
+from qat_plugin.inference.engines.reference import Pair, ReferenceKernel, dequantize
 from qat_plugin.inference.engines.rewrites import Shape
 from qat_plugin.inference.engines.weight_only import ByteKernel, Int4Kernel, WeightKernel
 from qat_plugin.numerics.ops import ConvTranspose, Linear
@@ -86,12 +86,22 @@ def select_dynamic_kernel(engine: str, codes: Tensor, scale: Tensor) -> DynamicK
     return DynamicKernel(kernel, product) if kernel.integer else None
 
 
+def quantize(x: Tensor, grid: Grid) -> Tensor:
+    """Codes on `grid`, in any layout."""
+    codes = compiled.quantize(x, grid)
+    return reference.quantize(x, grid) if codes is None else codes
+
+
 def add(engine: str, a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tensor:
-    """The sum of two tensors of one shape, as codes saturated to 0..255."""
+    """The sum of two tensors of one shape, as codes on `output`."""
     if a.shape != b.shape:
         raise ValueError(f"Codes to add must have one shape, got {tuple(a.shape)} and {tuple(b.shape)}.")
-    fused = engine != "reference" and quint8.can_add(a, a_grid, b_grid, output)
-    return (quint8.add if fused else reference.add)(a, a_grid, b, b_grid, output)
+    if engine != "reference":
+        if (total := compiled.add(a, a_grid, b, b_grid, output)) is not None:
+            return total
+        if quint8.can_add(a, a_grid, b_grid, output):
+            return quint8.add(a, a_grid, b, b_grid, output).clamp_(output.low, output.high)
+    return reference.add(a, a_grid, b, b_grid, output)
 
 
 def max_pool(

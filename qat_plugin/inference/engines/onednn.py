@@ -41,7 +41,7 @@ class OnednnKernel:
         if isinstance(op, Conv):
             geometry = (list(op.stride), list(op.padding), list(op.dilation), op.groups)
             packed = ops.qconv_prepack(weight, scale, 1.0, zero_point, *geometry, list(input_shape))
-            self._run = ops.qconv_pointwise.default
+            self._run = ops.qconv_pointwise.default.op
             self._arguments = (
                 1.0,
                 zero_point,
@@ -57,7 +57,7 @@ class OnednnKernel:
             )
         else:
             packed = ops.qlinear_prepack(weight, list(input_shape))
-            self._run = ops.qlinear_pointwise.default
+            self._run = ops.qlinear_pointwise.default.op
             self._arguments = (1.0, zero_point, packed, scale, zeros, bias, *result, "none", [], "")
 
     def __call__(self, codes: Tensor) -> Tensor:

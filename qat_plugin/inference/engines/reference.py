@@ -61,8 +61,7 @@ def dequantize(codes: Tensor, grid: Grid) -> Tensor:
 
 
 def add(a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tensor:
-    total = dequantize(a, a_grid).add_(dequantize(b, b_grid))
-    return quantize(total, Grid(output.scale, output.zero_point))
+    return quantize(dequantize(a, a_grid).add_(dequantize(b, b_grid)), output)
 
 
 def max_pool(

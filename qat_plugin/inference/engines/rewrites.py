@@ -144,14 +144,15 @@ class Phases:
 class Subsampled:
     """A strided pointwise convolution, as a plain one on the pixels that it reads.
 
-    On several threads, oneDNN's own way of picking them gives wrong codes for narrow inputs.
+    On several threads, oneDNN's own way of picking them gives wrong codes for some channel counts, such as
+    8, 24 or 72. Those that fill its widest vectors, of 64 bytes, are left to it.
     """
 
     @staticmethod
     def fits(product: Product) -> bool:
         op = product.op
-        pointwise = set(product.weight.shape[2:]) == {1}
-        return isinstance(op, Conv) and pointwise and max(op.stride) > 1 and not any(op.padding)
+        at_risk = set(product.weight.shape[2:]) == {1} and product.weight.shape[1] % 64 != 0
+        return isinstance(op, Conv) and at_risk and max(op.stride) > 1 and not any(op.padding)
 
     def __init__(self, product: Product, shape: Shape, build: Select) -> None:
         op = product.op

@@ -16,7 +16,6 @@ class WeightKernel(Protocol):
     """A weight packed for one kernel, with no float copy. Safe to call from several threads."""
 
     name: str
-    integer: bool
     max_rows: int  # with more input rows, it is faster to dequantize the weight
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -28,7 +27,6 @@ class Int4Kernel:
     """Two weights to a byte. Inputs, scales and outputs are rounded to bfloat16: about 50 dB SQNR."""
 
     name = "int4 weights (bfloat16)"
-    integer = False
     max_rows = 32
 
     @staticmethod
@@ -59,7 +57,6 @@ class ByteKernel:
     """
 
     name = "int8 weights (float32)"
-    integer = False
     max_rows = 8
 
     def __init__(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None, block_size: int) -> None:

@@ -1,0 +1,40 @@
+"""Running kernels back to back, once the Python between them is done.
+
+A kernel leaves the CPU's caches cold, and Python then runs at half its speed. At batch 1 that would be a
+sixth of a small net's time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+class Deferred:
+    """The tensor that `step` will make of the operands' tensors. With no operands, `step` is that tensor."""
+
+    __slots__ = ("_operands", "_step", "_tensor")
+
+    def __init__(self, step: Callable[..., Tensor] | Tensor, *operands: "Deferred") -> None:
+        self._operands = operands
+        self._step: Any = step if operands else None
+        self._tensor: Any = None if operands else step
+
+    def get(self) -> Tensor:
+        # No recursion, as a model may be deeper than Python's stack.
+        order, reached, pending = [], set(), [(self, False)]
+        while pending:
+            node, is_ready = pending.pop()
+            if is_ready:
+                order.append(node)
+            elif node._operands and node not in reached:
+                reached.add(node)
+                pending += [(node, True), *[(operand, False) for operand in node._operands]]
+        # Nothing here may hold a node that has run, so that its tensor goes with its last reader.
+        del reached
+        order.reverse()
+        while order:
+            node = order.pop()
+            node._tensor = node._step(*[operand._tensor for operand in node._operands])
+            node._operands = ()
+        return self._tensor

@@ -1,0 +1,114 @@
+"""Rounding a Linear's weight column by column, while the columns still to come make up for the error.
+
+What counts is the error of the layer's output, which the second moments of its input give. This is GPTQ
+(Frantar et al., arXiv 2210.17323), with the columns in order of their inputs' power.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.qparams import Fixed
+from qat_plugin.numerics import ops
+from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.numerics.tiling import Tiling
+from qat_plugin.training import tree
+from qat_plugin.training.observers import estimate_range
+from qat_plugin.training.quantizer import Quantizer
+from qat_plugin.training.ranges import Reduce
+from qat_plugin.training.unit import FakeQuantUnit
+
+STEPS = 64  # before fake quantization starts, on which inputs are watched
+# Added to each input's power, as shares of the mean power and of its own: a sample misses some directions.
+_DAMPING = (0.01, 0.15)
+_COLUMNS_AT_ONCE = 64
+
+
+class Compensation:
+    """Watches the inputs of a model's Linears, and then moves their weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._moments: dict[Quantizer | None, Tensor] = {}  # by quantizer, which tied layers share
+
+    def watch(self, unit: FakeQuantUnit, x: Tensor) -> None:
+        if isinstance(unit.slot.op, ops.Linear) and unit.weight_quantizer is not None:
+            rows = x.detach().reshape(-1, x.shape[-1]).float()
+            with torch.autocast(x.device.type, enabled=False):
+                moments = rows.T @ rows
+            moments = moments.where(moments.trace().isfinite(), 0)
+            self._moments[unit.weight_quantizer] = moments.add_(self._moments.get(unit.weight_quantizer, 0))
+
+    @torch.no_grad()
+    def apply(self, reduce_sum: Reduce | None = None) -> list[str]:
+        """Compensate wherever that is possible, and say what was done and skipped."""
+        readers = defaultdict(list)
+        for module in self._model.modules():
+            for name, parameter in module._parameters.items():
+                readers[parameter].append((module, name))
+        done: set[Quantizer] = set()
+        skipped: dict[str, list[str]] = defaultdict(list)
+        linears = [it for it in tree.units(self._model) if isinstance(it[2].slot.op, ops.Linear)]
+        for name, layer, unit in linears:
+            if (quantizer := unit.weight_quantizer) is None or quantizer in done:
+                continue
+            stored = layer._parameters.get(unit.slot.weight)
+            if reason := _obstacle(unit, None if stored is None else readers[stored]):
+                skipped[reason].append(name)
+                continue
+            assert stored is not None
+            moments = self._moments.pop(quantizer, None)
+            if moments is None:
+                moments = stored.new_zeros(unit.shape[1], unit.shape[1], dtype=torch.float32)
+            if reduce_sum is not None:
+                reduce_sum(moments)
+            if not moments.trace() > 0:
+                skipped["no input was seen before the start"].append(name)
+                continue
+            _compensate(unit.slot.standardize(stored), moments, quantizer)
+            done.add(quantizer)
+        notes = [f"Not compensated, as {reason}: {', '.join(names)}" for reason, names in skipped.items()]
+        return [f"Rounding is compensated in {len(done)} Linear weights.", *notes]
+
+
+def _obstacle(unit: FakeQuantUnit, readers: list[tuple[Any, str]] | None) -> str | None:
+    if readers is None or unit.trains_folded:
+        return "the weight is computed from others"
+    for module, name in readers:
+        units = getattr(tree.attachment(module), "units", {}).values()
+        if not any(it.slot.weight == name and it.weight_quantizer is unit.weight_quantizer for it in units):
+            return "the weight is tied to one that is rounded differently"
+    return None
+
+
+def _compensate(weight: Tensor, moments: Tensor, quantizer: Quantizer) -> None:
+    """Fix the scales, and move `weight` to where plain rounding gives the compensated codes."""
+    source, power = weight.float(), moments.diagonal()
+    if not isinstance(quantizer.spec.qparams, Fixed):
+        quantizer.hold_for_weight(*estimate_range(source, quantizer.spec, quantizer.codes, quantizer.tiling))
+        quantizer.settled = True
+    order = power.argsort(descending=True, stable=True)
+    power += _DAMPING[0] * power.mean() + _DAMPING[1] * power
+    # With moments = U U^T and U upper triangular, column j takes on U[i, j] / U[j, j] of column i's error.
+    factor = torch.linalg.cholesky(moments[order.flip(0)][:, order.flip(0)]).flip(0, 1)
+    shares = (factor / factor.diagonal()).T.contiguous()
+
+    def columns(tensor: Tensor) -> Tensor:
+        return tensor.expand_as(source).T[order].contiguous()
+
+    scales, zero_points = (
+        None if it is None else columns(quantizer.tiling.expand(it, source.shape))
+        for it in quantizer.qparams(source)
+    )
+    assert scales is not None
+    errors, moved = columns(source), columns(source)
+    for start in range(0, len(order), _COLUMNS_AT_ONCE):
+        stop = min(start + _COLUMNS_AT_ONCE, len(order))
+        moved[start:stop].addmm_(shares[start:stop, :start], errors[:start])
+        for j in range(start, stop):
+            moved[j].addmv_(errors[start:j].T, shares[j, start:j])
+            zero_point = None if zero_points is None else zero_points[j]
+            errors[j] -= fake_quantize(moved[j], scales[j], zero_point, quantizer.codes, Tiling(0))
+    weight[:, order] = moved.T.to(weight.dtype)

@@ -1,0 +1,133 @@
+import copy
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.nn.utils import parametrizations
+
+from qat_plugin import (
+    MSE,
+    Fixed,
+    MinMax,
+    QATCallback,
+    QuantSpec,
+    Rule,
+    Schedule,
+    Scheme,
+    calibrate,
+    convert,
+    prepare,
+)
+from qat_plugin.report.plan import describe_plan
+from qat_plugin.training.accuracy import compensation
+from qat_plugin.training.ranges import Ranges
+from tests.models import Classifier, loader, sqnr, trainer
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def correlated(rows=256, width=96):
+    """Inputs near a few directions, as a trained net's are."""
+    mixing = torch.randn(8, width, generator=torch.Generator().manual_seed(1))
+    return torch.randn(rows, 8) @ mixing + 0.1 * torch.randn(rows, width)
+
+
+def test_each_column_is_rounded_from_the_least_squares_answer_to_the_earlier_errors():
+    layer, x, scale = nn.Linear(96, 5, bias=False), correlated(), 0.02
+    original, moments = layer.weight.detach().double().clone(), x.double().T @ x.double()
+    power = moments.diagonal().clone()
+    moments += torch.diag(compensation._DAMPING[0] * power.mean() + compensation._DAMPING[1] * power)
+    order, expected = power.argsort(descending=True), original.clone()
+    for count, column in enumerate(order):
+        done, free = order[:count], order[count:]
+        pull = (original - expected)[:, done] @ moments[done][:, free]
+        best = original[:, free] + torch.linalg.solve(moments[free][:, free], pull.T).T
+        expected[:, column] = (best[:, 0] / scale).round().clamp(-8, 7) * scale
+
+    prepare(layer, Scheme(QuantSpec("int4", qparams=Fixed(scale)), None))
+    actual = convert(calibrate(layer, x.split(64), compensate=True))(torch.eye(96)).T
+    torch.testing.assert_close(actual, expected.float())
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "w4",
+        "w4a8",
+        "w4a8-dynamic",
+        Scheme(QuantSpec("uint3", qparams=MSE(), granularity="block", block_size=40, symmetric=False)),
+        Scheme(QuantSpec("float4e2m1", qparams=MinMax(), granularity="channel", scale_format="e8m0")),
+    ],
+    ids=str,
+)
+def test_the_error_on_new_inputs_falls(scheme):
+    net, x = nn.Sequential(nn.Linear(96, 64), nn.ReLU(), nn.Linear(64, 16)), correlated()
+    plain, compensated = (
+        convert(calibrate(prepare(copy.deepcopy(net), scheme), correlated().split(64), compensate=on))
+        for on in (False, True)
+    )
+    assert sqnr(net(x), compensated(x)) > sqnr(net(x), plain(x)) + 3
+
+
+def test_weights_that_cannot_move_are_listed_and_left_alone():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.Embedding(96, 96), nn.Linear(96, 96)
+            self.head.weight = self.table.weight
+            self.normed = parametrizations.weight_norm(nn.Linear(96, 96))
+            self.idle, self.plain = nn.Linear(96, 96), nn.Linear(96, 96)
+
+        def forward(self, x):
+            return self.head(self.normed(self.plain(x)))
+
+    net = prepare(Net(), "w4", rules=[Rule("table", None)])
+    before = copy.deepcopy(net.state_dict())
+    plan = describe_plan(calibrate(net, [correlated()], compensate=True))
+    assert [key for key, now in net.state_dict().items() if not now.equal(before[key])] == ["plain.weight"]
+    for line in ("rounded differently: head", "computed from others: normed", "before the start: idle"):
+        assert line in plan
+
+
+def test_a_batch_that_holds_nan_is_left_out():
+    layer, x = nn.Linear(96, 8), correlated()
+    clean, dirty = (
+        calibrate(prepare(copy.deepcopy(layer), "w4"), batches, compensate=True)
+        for batches in ([x], [x, x * torch.nan])
+    )
+    assert dirty.weight.equal(clean.weight) and not clean.weight.equal(layer.weight)
+
+
+def flat_net():
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 32), nn.ReLU(), nn.Linear(32, 4))
+
+
+def test_a_fit_compensates_once_from_the_steps_before_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(compensation, "STEPS", 7)
+    model = Classifier(flat_net())
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0)
+    # Of the steps 5 to 11, step 8 begins the calibration and records the data flow.
+    batches = [x for step, (x, _) in enumerate(loader(16)) if step in (5, 6, 7, 9, 10, 11)]
+    expected = calibrate(prepare(copy.deepcopy(model.net), "w4"), batches, compensate=True)
+    qat = QATCallback("w4", schedule=Schedule(12, 16, 16), compensate=True)
+    trainer(tmp_path, qat, max_epochs=1).fit(model, loader(16))
+    torch.testing.assert_close(model.net.state_dict(), expected.state_dict())
+    torch.testing.assert_close(qat.quantized_model(batches[0]), expected(batches[0]))
+
+
+def test_a_run_resumed_after_the_start_keeps_the_scales_that_the_codes_were_chosen_for(tmp_path):
+    def fit(*callbacks, checkpoint=None):
+        model, qat = (
+            Classifier(flat_net()),
+            QATCallback("w4", schedule=Schedule(0, None, None), compensate=True),
+        )
+        trainer(tmp_path, qat, *callbacks, max_epochs=2).fit(model, loader(12), ckpt_path=checkpoint)
+        return [*model.parameters()], [q.scale for q in Ranges(model).quantizers]
+
+    unbroken = fit(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    assert all(scale is not None for scale in unbroken[1])
+    torch.testing.assert_close(fit(checkpoint=tmp_path / "epoch=0.ckpt"), unbroken, rtol=0, atol=0)
