@@ -8,6 +8,7 @@ import argparse
 import copy
 import itertools
 from functools import partial
+from statistics import fmean
 
 import torch
 from omegaconf import DictConfig, OmegaConf
@@ -19,33 +20,37 @@ from qat_plugin import calibrate, convert, prepare
 from qat_plugin.experiments.tasks import TextClassifier
 from qat_plugin.experiments.text import SST2
 
-CONTENDERS = {"accuracy": ["w8a8-dynamic", "w4", "torchao"], "speed": ["w8a8-dynamic", "w8a8"]}
+CONTENDERS = {"accuracy": ["w8a8-dynamic", "w4", "w4+compensate", "torchao"], "speed": ["w8a8-dynamic"]}
+SEEDS = (0, 1, 2)
 
 
 def compare_accuracy(recipe: DictConfig, data: SST2, contenders: list[str]) -> None:
-    """A contender is a preset's name, `torchao` for its 4-bit QAT, or `float` for a plain fine-tune."""
+    """A contender is a preset, perhaps with `+compensate`; `torchao`, at 4 bits; or `float`."""
     fresh = partial(TextClassifier, **recipe.model)
     dev = list(data.loader(sorted(data.datasets[1], key=lambda row: len(row[0]))))  # less padding
     labels = torch.cat([batch[-1] for batch in dev])
     published = logits(fresh().eval(), dev)
 
-    def show(name: str, own: Tensor) -> None:
-        right = int((own.argmax(1) == labels).sum())
-        changed = int((own.argmax(1) != published.argmax(1)).sum())
+    def show(name: str, runs: list[Tensor]) -> None:
+        accuracies = [100 * float((run.argmax(1) == labels).float().mean()) for run in runs]
+        changed = fmean(int((run.argmax(1) != published.argmax(1)).sum()) for run in runs)
         print(
-            f"{name:14} accuracy {right / len(labels):.2%} ({right} of {len(labels)}), "
-            f"loss {cross_entropy(own, labels):.4f}, {changed} answers changed",
+            f"{name:16} accuracy {fmean(accuracies):.2f} ({', '.join(f'{it:.2f}' for it in accuracies)}), "
+            f"loss {fmean(cross_entropy(run, labels) for run in runs):.4f}, {changed:.1f} answers changed",
             flush=True,
         )
 
-    show("published", published)
-    for name in contenders:
+    def fitted(name: str, seed: int) -> nn.Module:
         if name in ("float", "torchao"):
             model = with_torchao(fresh()) if name == "torchao" else fresh()
-            model = fit(model, data.train_dataloader(), recipe.trainer.max_steps)
-        else:
-            model = fit_ours(fresh(), data.train_dataloader(), OmegaConf.merge(recipe, {"scheme": name}))
-        show(name, logits(model, dev))
+            return fit(model, data.train_dataloader(), recipe.trainer.max_steps, seed=seed)
+        scheme, _, option = name.partition("+")
+        changes = {"scheme": scheme, "seed": seed, **({option: True} if option else {})}
+        return fit_ours(fresh(), data.train_dataloader(), OmegaConf.merge(recipe, changes))
+
+    show("published", [published])
+    for name in contenders:
+        show(name, [logits(fitted(name, seed), dev) for seed in SEEDS])
 
 
 def compare_speed(recipe: DictConfig, data: SST2, schemes: list[str]) -> None:

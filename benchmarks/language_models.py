@@ -20,10 +20,12 @@ def read_recipe(name: str) -> DictConfig:
     return OmegaConf.merge(OmegaConf.structured(Config), overlay)
 
 
-def fit(model: LightningModule, loader: DataLoader, steps: int, *callbacks: Callback) -> LightningModule:
+def fit(
+    model: LightningModule, loader: DataLoader, steps: int, *callbacks: Callback, seed: int = 0
+) -> LightningModule:
     """Every contender gets the same batches in the same order, and the same dropout."""
-    seed_everything(0, verbose=False)
-    loader.sampler.generator = torch.Generator().manual_seed(0)
+    seed_everything(seed, verbose=False)
+    loader.sampler.generator = torch.Generator().manual_seed(seed)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary"), False)
     trainer = Trainer(
         max_steps=steps, accelerator="cpu", callbacks=list(callbacks), enable_progress_bar=False, **quiet
@@ -36,7 +38,7 @@ def fit_ours(model: LightningModule, loader: DataLoader, recipe: DictConfig) -> 
     """Return the integer model."""
     with tempfile.TemporaryDirectory() as folder:
         qat = callback(recipe, folder)
-        fit(model, loader, recipe.trainer.max_steps, qat)
+        fit(model, loader, recipe.trainer.max_steps, qat, seed=recipe.seed)
     return qat.quantized_model
 
 

@@ -10,7 +10,7 @@ import math
 from functools import partial
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
@@ -24,22 +24,35 @@ HELD_OUT_ROWS = 192  # the end of valid.txt, on which settings are chosen
 PROMPT = torch.arange(1000, 1008)[None]
 
 
-def compare_perplexity(recipe: DictConfig, folder: str, split: str, count: int) -> None:
+def compare_perplexity(recipe: DictConfig, folder: str, ablations: bool) -> None:
     valid, test = PlainText(folder, recipe.model.name, "valid.txt", "test.txt").datasets
-    rows = spread(test if split == "test" else valid[-HELD_OUT_ROWS:], count)
-    loader, steps = DataLoader(valid[:-HELD_OUT_ROWS], 2, shuffle=True), recipe.trainer.max_steps
-    fresh = partial(LanguageModel, **recipe.model)
+    splits = {"held out": spread(valid[-HELD_OUT_ROWS:], 24), "test": spread(test, 64)}
+    train, steps = valid[:-HELD_OUT_ROWS], recipe.trainer.max_steps
+    loader, fresh = DataLoader(train, 2, shuffle=True), partial(LanguageModel, **recipe.model)
+    results: dict[str, dict[str, float]] = {}
 
-    tuned = fit(fresh(), loader, steps)
-    results = {"float": perplexity(tuned, rows), "rounded": perplexity(rounded(tuned, "w4"), rows)}
+    def show(name: str, model: nn.Module) -> None:
+        results[name] = {split: perplexity(model, rows) for split, rows in splits.items()}
+        line = f"  {name:26}"
+        for split, value in results[name].items():
+            line += f"  {split} {value:.2f}"
+            if len(results) > 2:
+                best, worst = results["float"][split], results["rounded"][split]
+                line += f" ({(worst - value) / (worst - best):.0%} won back)"
+        print(line, flush=True)
+
+    print(f"Perplexity after {steps} steps of 2x128 tokens")
+    show("float", tuned := fit(fresh(), loader, steps))
+    show("rounded", rounded(tuned, "w4"))
+    if ablations:
+        batches = spread(train, 2 * steps)[:, :-1].split(8)
+        show("compensated by calibrate", convert(calibrate(prepare(tuned, "w4"), batches, compensate=True)))
     del tuned
-    results["torchao"] = perplexity(fit(with_torchao(fresh()), loader, steps), rows)
-    results["ours"] = perplexity(fit_ours(fresh(), loader, recipe), rows)
-
-    print(f"{steps} steps of 2x128 tokens; {rows[:, 1:].numel()} tokens of {split}")
-    for name, value in results.items():
-        share = (results["rounded"] - value) / (results["rounded"] - results["float"])
-        print(f"  {name:8} {value:.2f}, {share:.0%} of the rounding loss won back")
+    show("ours", fit_ours(fresh(), loader, recipe))
+    show("torchao", fit(with_torchao(fresh()), loader, steps))
+    if ablations:
+        plain = OmegaConf.merge(recipe, {"compensate": False, "schedule": {"start": 0}})
+        show("ours, not compensated", fit_ours(fresh(), loader, plain))
 
 
 def compare_speed(recipe: DictConfig, schemes: list[str]) -> None:
@@ -72,14 +85,13 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     quality = commands.add_parser("perplexity")
     quality.add_argument("folder", help="holds valid.txt and test.txt")
-    quality.add_argument("--split", choices=("held-out", "test"), default="test")
-    quality.add_argument("--rows", type=int, default=64, help="of 128 tokens, evenly spaced over the split")
+    quality.add_argument("--ablations", action="store_true", help="add two rows that take ours apart")
     commands.add_parser("speed").add_argument("schemes", nargs="*", default=["w4"])
     arguments, recipe = parser.parse_args(), read_recipe("smollm2_w4")
     if arguments.command == "speed":
         compare_speed(recipe, arguments.schemes)
     else:
-        compare_perplexity(recipe, arguments.folder, arguments.split, arguments.rows)
+        compare_perplexity(recipe, arguments.folder, arguments.ablations)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ class Context:
     in_trainer: bool = False  # checkpoints then bring the quantizer state, apart from the state_dict
     measure: bool = False
     probe: Callable[..., None] | None = None  # called with (quantizer, x, result, scale, zero_point)
-    watch: Callable[..., None] | None = None  # called with (unit, x) before each product
+    watch: Callable[..., None] | None = None  # called with (unit, x, output) after each product
     recorder: Any = None
     # Progress.
     phase: Phase = Phase.FLOAT

@@ -57,7 +57,10 @@ class FakeQuantUnit:
         self.multiply_adds = 0
 
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
-        return self.run(lambda: self._product(layer, x), x)
+        output = self.run(lambda: self._product(layer, x), x)
+        if self.context.watch is not None:
+            self.context.watch(self, x, output)
+        return output
 
     def run(self, compute: Callable[[], Any], x: Any) -> Any:
         """Call code that multiplies `x` by this weight, so that a data-flow record shows it as one op."""
@@ -116,8 +119,6 @@ class FakeQuantUnit:
         assert self.slot.op is not None
         op, compact = self.slot.op, not torch.is_autocast_enabled("cpu")  # autocast saves a cast copy
         private = compact and self.context.in_step and self.context.probe is None
-        if self.context.watch is not None:
-            self.context.watch(self, x)
         x, codes, _ = Fused(x) if self.input is None else self.input.run(x, private=private)
         weight, qparams = self._weight(layer)
         bias = self.slot.read_bias(layer)

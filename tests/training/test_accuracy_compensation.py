@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.data import DataLoader
 
 from qat_plugin import (
     MSE,
@@ -106,17 +107,27 @@ def flat_net():
     return nn.Sequential(nn.Flatten(), nn.Linear(192, 32), nn.ReLU(), nn.Linear(32, 4))
 
 
-def test_a_fit_compensates_once_from_the_steps_before_the_start(tmp_path, monkeypatch):
+class Weighted(Classifier):
+    """The loss's gradient at each output row is the row's label, through a view that is written to."""
+
+    def training_step(self, batch, batch_idx):
+        return (self(batch[0]).mul_(2).sum(-1) * batch[1]).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0)
+
+
+def test_a_fit_counts_the_rows_of_the_steps_before_the_start_by_their_gradients(tmp_path, monkeypatch):
     monkeypatch.setattr(compensation, "STEPS", 7)
-    model = Classifier(flat_net())
-    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0)
+    model = Weighted(nn.Linear(96, 8))
+    batches = [(torch.randn(2, 8, 96), torch.rand(2, 8) ** 3) for _ in range(16)]
     # Of the steps 5 to 11, step 8 begins the calibration and records the data flow.
-    batches = [x for step, (x, _) in enumerate(loader(16)) if step in (5, 6, 7, 9, 10, 11)]
-    expected = calibrate(prepare(copy.deepcopy(model.net), "w4"), batches, compensate=True)
+    rows = [x * y[..., None] / y.square().mean().sqrt() for x, y in (*batches[5:8], *batches[9:12])]
+    expected = calibrate(prepare(copy.deepcopy(model.net), "w4"), rows, compensate=True)
     qat = QATCallback("w4", schedule=Schedule(12, 16, 16), compensate=True)
-    trainer(tmp_path, qat, max_epochs=1).fit(model, loader(16))
+    trainer(tmp_path, qat, max_epochs=1).fit(model, DataLoader(batches, batch_size=None))
     torch.testing.assert_close(model.net.state_dict(), expected.state_dict())
-    torch.testing.assert_close(qat.quantized_model(batches[0]), expected(batches[0]))
+    torch.testing.assert_close(qat.quantized_model(rows[0]), expected(rows[0]))
 
 
 def test_a_run_resumed_after_the_start_keeps_the_scales_that_the_codes_were_chosen_for(tmp_path):

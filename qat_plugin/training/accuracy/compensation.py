@@ -1,10 +1,12 @@
 """Rounding a Linear's weight column by column, while the columns still to come make up for the error.
 
 What counts is the error of the layer's output, which the second moments of its input give. This is GPTQ
-(Frantar et al., arXiv 2210.17323), with the columns in order of their inputs' power.
+(Frantar et al., arXiv 2210.17323), with the columns in order of their inputs' power. In training, each input
+row counts by the loss's gradient at its output, after GuidedQuant (Kim et al., arXiv 2505.07004).
 """
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,15 +33,30 @@ class Compensation:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._moments: dict[Quantizer | None, Tensor] = {}  # by quantizer, which tied layers share
+        self._moments: dict[Quantizer, Tensor] = {}  # by quantizer, which tied layers share
 
-    def watch(self, unit: FakeQuantUnit, x: Tensor) -> None:
-        if isinstance(unit.slot.op, ops.Linear) and unit.weight_quantizer is not None:
-            rows = x.detach().reshape(-1, x.shape[-1]).float()
-            with torch.autocast(x.device.type, enabled=False):
-                moments = rows.T @ rows
-            moments = moments.where(moments.trace().isfinite(), 0)
-            self._moments[unit.weight_quantizer] = moments.add_(self._moments.get(unit.weight_quantizer, 0))
+    def watch(self, unit: FakeQuantUnit, x: Tensor, output: Tensor) -> None:
+        if not isinstance(unit.slot.op, ops.Linear) or (quantizer := unit.weight_quantizer) is None:
+            return
+        rows = x.detach().reshape(-1, x.shape[-1])
+        if output.requires_grad:
+            # A hook on a view is lost once the view is written to, as by an in-place ReLU.
+            whole = output if output._base is None else output._base
+            whole.register_hook(partial(self._add, quantizer, rows))
+        else:
+            self._add(quantizer, rows, None)
+
+    def _add(self, quantizer: Quantizer, rows: Tensor, gradient: Tensor | None) -> None:
+        if not len(rows):
+            return
+        with torch.autocast(rows.device.type, enabled=False):
+            rows = rows.float()
+            if gradient is not None:
+                sizes = gradient.detach().reshape(len(rows), -1).float().norm(dim=1, keepdim=True)
+                rows = rows * (sizes / sizes.square().mean().sqrt())  # whatever the loss's scale
+            moments = rows.T @ rows
+        moments = moments.where(moments.trace().isfinite(), 0)
+        self._moments[quantizer] = moments.add_(self._moments.get(quantizer, 0))
 
     @torch.no_grad()
     def apply(self, reduce_sum: Reduce | None = None) -> list[str]:
