@@ -27,7 +27,6 @@ from torch import Tensor, nn
 from benchmarks.accuracy_task import Images, MobileNet, Shuffled, fit, read, score
 from qat_plugin import (
     EMA,
-    MSE,
     QATCallback,
     Rule,
     Schedule,
@@ -46,6 +45,8 @@ Setup = Callable[[Classifier, Images, int], nn.Module]  # fine-tunes, and return
 
 ENDS = [Rule("net.stem", "w8a8"), Rule("net.head", "w8a8")]
 W3A8 = Scheme(dataclasses.replace(PRESETS["w4a8"].weight, format="int3"), PRESETS["w4a8"].activation)
+W4A8_PER_TENSOR = Scheme(dataclasses.replace(PRESETS["w4a8"].weight, granularity="tensor"), W3A8.activation)
+LIVE_NORMS = Schedule(freeze_bn=None)
 NETS = {"resnet": (ResNet8, 6), "mobilenet": (MobileNet, 2)}  # with the epochs of float training
 
 
@@ -62,9 +63,15 @@ def ours(model: Classifier, train: Images, seed: int, scheme: Scheme | str, **op
 
 
 def calibrated(
-    model: Classifier, train: Images, seed: int, scheme: Scheme | str, rules: Any = ENDS
+    model: Classifier,
+    train: Images,
+    seed: int,
+    scheme: Scheme | str,
+    rules: Any = ENDS,
+    equalize: bool = False,
 ) -> nn.Module:
-    return convert(calibrate(prepare(model, scheme, rules=rules), first_inputs(train, seed, 8)))
+    prepare(model, scheme, rules=rules)
+    return convert(calibrate(model, first_inputs(train, seed, 8), equalize=equalize))
 
 
 def suggested(model: Classifier, train: Images, seed: int, then: Callable[..., nn.Module]) -> nn.Module:
@@ -81,18 +88,20 @@ def brevitas(model: Classifier, train: Images, seed: int, bits: int) -> nn.Modul
     return in_float(model, train, seed)
 
 
-def two_bits(weight: Any = None, **both: Any) -> Scheme:
-    """The `w2a2` preset with some fields of its specs changed."""
+def two_bits(**changes: Any) -> Scheme:
+    """The `w2a2` preset with some fields of both its specs changed."""
     preset = PRESETS["w2a2"]
-    return Scheme(
-        dataclasses.replace(preset.weight, **both, **weight or {}),
-        dataclasses.replace(preset.activation, **both),
-    )
+    return Scheme(*(dataclasses.replace(spec, **changes) for spec in (preset.weight, preset.activation)))
 
 
-def without_reestimation(model: Classifier, train: Images, seed: int) -> nn.Module:
+def without_reestimation(model: Classifier, train: Images, seed: int, then: Setup) -> nn.Module:
     with patch.object(reestimation, "FEWEST_BATCHES", math.inf):
-        return ours(model, train, seed, "w2a2")
+        return then(model, train, seed)
+
+
+def at_constant_rate(model: Classifier, train: Images, seed: int) -> nn.Module:
+    model.configure_optimizers = lambda: torch.optim.Adam(model.parameters(), lr=1e-3)
+    return ours(model, train, seed, "w4a4", schedule=LIVE_NORMS)
 
 
 def first_inputs(train: Images, seed: int, count: int) -> list[Tensor]:
@@ -107,22 +116,22 @@ SETUPS: dict[str, Setup] = {
     "uniform3": partial(ours, scheme=W3A8, rules=[]),
     "suggested3": partial(suggested, then=ours),
     "uniform3-calibrated": partial(calibrated, scheme=W3A8, rules=[]),
-    "uniform3-wide-ends-calibrated": partial(calibrated, scheme=W3A8),
     "suggested3-calibrated": partial(suggested, then=calibrated),
 }
 RESULTS = [
     *(f"resnet:{name}" for name in SETUPS),
     *(f"mobilenet:{name}" for name in ("start", "w4a4", "brevitas-w4a4")),
 ]
-# Ablations: each changes one thing in w2a2.
+# Ablations, each named after the setup that it changes.
 SETUPS |= {
-    "ema-scales": partial(ours, scheme=two_bits(qparams=EMA())),
-    "mse-scales": partial(ours, scheme=two_bits(qparams=MSE())),
-    "no-reestimation": without_reestimation,
-    "late-freeze": partial(ours, scheme="w2a2", schedule=Schedule(0, "97%", "97%")),
-    "weight-zero-point": partial(ours, scheme=two_bits({"symmetric": False})),
-    "distill": partial(ours, scheme="w2a2", distill="logits"),
-    "equalize": partial(ours, scheme="w2a2", equalize=True),
+    "w2a2-ema-scales": partial(ours, scheme=two_bits(qparams=EMA())),
+    "w2a2-no-reestimation": partial(without_reestimation, then=SETUPS["w2a2"]),
+    "w2a2-distill": partial(ours, scheme="w2a2", distill="logits"),
+    "w4a4-live-norms": partial(ours, scheme="w4a4", schedule=LIVE_NORMS),
+    "constant-rate": at_constant_rate,
+    "constant-rate-no-reestimation": partial(without_reestimation, then=at_constant_rate),
+    "per-tensor-calibrated": partial(calibrated, scheme=W4A8_PER_TENSOR),
+    "per-tensor-calibrated-equalize": partial(calibrated, scheme=W4A8_PER_TENSOR, equalize=True),
 }
 
 
@@ -172,7 +181,7 @@ def main() -> None:
             *(measure(run, seed, weights, train, held_out) for seed in args.seeds), strict=True
         )
         each = ", ".join(f"{accuracy:.2f}" for accuracy in accuracies)
-        print(f"{run:32} accuracy {fmean(accuracies):.2f} ({each})  loss {fmean(losses):.4f}", flush=True)
+        print(f"{run:42} accuracy {fmean(accuracies):.2f} ({each})  loss {fmean(losses):.4f}", flush=True)
 
 
 if __name__ == "__main__":

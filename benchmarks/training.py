@@ -119,7 +119,7 @@ def race(name: str, task: Task, args: argparse.Namespace, folder: str) -> None:
             accelerator=args.accelerator,
             devices=1,
             precision=args.precision,
-            max_steps=steps,
+            max_steps=steps if task.whole_epoch else 10 * steps,  # timed steps are from mid-run
             callbacks=[*ours, turn],
             default_root_dir=folder,
             enable_checkpointing=False,

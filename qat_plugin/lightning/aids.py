@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
-from qat_plugin.lightning import distributed
+from qat_plugin.lightning import distributed, norms
 from qat_plugin.training import tree
 from qat_plugin.training.accuracy import compensation, reestimation
 from qat_plugin.training.accuracy.distillation import Target, distillation_loss
@@ -74,17 +74,15 @@ class Aids:
         self._teacher = {name: tensor.to(self.module.device) for name, tensor in teacher.items()}
         self._catcher = CallCatcher(self.module)
         self._recent: list[list[Call]] = []
-        self._low_bits = any(
-            u.scheme.weight and u.scheme.weight.codes.bits <= 4 for *_, u in tree.units(self.module)
-        )
+        self._reestimates = norms.need_reestimating(self.module)
         self._keeps = False
         self.sample: list[Call] = []  # the calls of this fit's first batch with quantizers at work
 
-    def start_batch(self, batch: ExitStack, batch_idx: int, steps_to_freeze: float) -> None:
+    def start_batch(self, batch: ExitStack, batch_idx: int, steps_to_reestimate: float) -> None:
         quantizing = self.context.phase >= Phase.FAKE_QUANT
         if batch_idx == 0:  # so that a run resumed at this epoch has the same batches
             self._recent = []
-        self._keeps = self._low_bits and quantizing and 0 < steps_to_freeze <= reestimation.BATCHES
+        self._keeps = self._reestimates and quantizing and 0 < steps_to_reestimate <= reestimation.BATCHES
         wants_sample = self.context.phase > Phase.FLOAT and not self.sample
         if self._keeps or wants_sample or (quantizing and self._options.distill):
             batch.enter_context(eagerly())  # compiled code would miss the hooks, or compile for each batch
@@ -147,9 +145,9 @@ class Aids:
         with aside(self.module, observe=True):
             run()
 
-    def reestimate(self, norms: Sequence[nn.modules.batchnorm._BatchNorm]) -> None:
+    def reestimate(self, live: Sequence[nn.modules.batchnorm._BatchNorm]) -> None:
         recent, self._recent = self._recent, []
-        if norms and len(recent) >= reestimation.FEWEST_BATCHES:
+        if live and len(recent) >= reestimation.FEWEST_BATCHES:
             with self.trainer.precision_plugin.forward_context():
                 calls = [call for calls in recent for call in calls]
-                reestimation.reestimate(self.module, norms, calls, self.module.device)
+                reestimation.reestimate(self.module, live, calls, self.module.device)

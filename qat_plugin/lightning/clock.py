@@ -24,7 +24,7 @@ class Clock:
         steps, epochs = (
             math.inf if n is None or n < 0 else n for n in (trainer.max_steps, trainer.max_epochs)
         )
-        length = Time(steps, epochs).since(self._origin)
+        length = self._length = Time(steps, epochs).since(self._origin)
         optimizers = 1 if trainer.lightning_module.automatic_optimization else max(1, len(trainer.optimizers))
         self._timeline = schedule.resolve(length, self._updates_per_epoch() * optimizers)
         self.freezes_norms = schedule.freeze_bn is not None
@@ -42,8 +42,10 @@ class Clock:
     def steps_to_start(self) -> float:
         return self._timeline.steps_until(self._timeline.start, self._now)
 
-    def steps_to_freeze_norms(self) -> float:
-        return self._timeline.steps_until(self._timeline.freeze_bn, self._now)
+    def steps_to_last_statistics(self) -> float:
+        """Until BatchNorm's statistics stop moving: at their freeze, or else at the run's end."""
+        marks = (self._timeline.freeze_bn, self._length)
+        return min(self._timeline.steps_until(mark, self._now) for mark in marks)
 
     def _warn_of_late_start(self, schedule: Schedule, length: Time) -> None:
         start, per_epoch = self._timeline.start, self._timeline.steps_per_epoch

@@ -21,6 +21,11 @@ def find(model: nn.Module) -> dict[str, _BatchNorm]:
     }
 
 
+def need_reestimating(model: nn.Module) -> bool:
+    weights = (unit.scheme.weight for *_, unit in tree.units(model))
+    return any(spec and spec.codes.bits <= 4 for spec in weights) and bool(find(model))
+
+
 def freeze(norms: Iterable[_BatchNorm], batch: ExitStack) -> None:
     """For this batch only, so that between batches every module is in the mode that its owner chose."""
     for norm in norms:

@@ -33,8 +33,12 @@ def small_net():
     return nn.Sequential(*body, nn.Flatten(), nn.Dropout(0.2), nn.Linear(64, 4))
 
 
-@pytest.mark.parametrize(("scheme", "anew"), [("w2a2", True), ("w8a8", False)])
-def test_low_bit_statistics_are_those_of_the_weights_at_the_freeze(tmp_path, scheme, anew):
+@pytest.mark.parametrize(
+    ("scheme", "freezes", "anew"), [("w2a2", True, True), ("w4a4", False, True), ("w8a8", True, False)]
+)
+def test_low_bit_statistics_are_those_of_the_weights_at_the_freeze_or_the_end(
+    tmp_path, scheme, freezes, anew
+):
     steps, model = reestimation.BATCHES + 8, Classifier(small_net())
     batches = [x for x, _ in loader(steps + 2)][8:steps]
     expected = []
@@ -48,8 +52,8 @@ def test_low_bit_statistics_are_those_of_the_weights_at_the_freeze(tmp_path, sch
                     expected.append(torch.stack([x.mean((0, 2, 3)) for x in inputs]).mean(0))
                     expected.append(torch.stack([x.var((0, 2, 3)) for x in inputs]).mean(0))
 
-    qat = QATCallback(scheme, schedule=Schedule(0, steps, steps))
-    trainer(tmp_path, qat, Measure(), max_epochs=1).fit(model, loader(steps + 2))
+    qat = QATCallback(scheme, schedule=Schedule(0, steps, steps) if freezes else Schedule(freeze_bn=None))
+    trainer(tmp_path, qat, Measure(), max_steps=steps + 2 * freezes).fit(model, loader(steps + 2))
     norms = model.net[1], model.net[4]
     actual = [statistic for norm in norms for statistic in (norm.running_mean, norm.running_var)]
     assert [torch.allclose(a, b, atol=1e-5) for a, b in zip(actual, expected, strict=True)] == [anew] * 4
