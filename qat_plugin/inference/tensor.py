@@ -31,6 +31,8 @@ _ANY_LAYOUT_NAMES = (
     "batch_norm",
 )
 
+_RUN_LATER = ("view", "copy", "max_pool")
+
 _CPU = torch.device("cpu")
 _shapes: dict[Any, Sequence[int]] = {}
 
@@ -80,6 +82,8 @@ class IntegerTensor(Tensor):
         if kind == "metadata" and args[0]._float is None:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if kind in _RUN_LATER:  # by then, a list of sizes may have been written to
+            args, kwargs = tuple(map(_own, args)), {key: _own(option) for key, option in kwargs.items()}
         result = _HANDLERS[kind](func, args, kwargs) if kind in _HANDLERS and args else None
         if (
             result is None
@@ -124,6 +128,10 @@ def describe(x: Tensor) -> tuple[tuple[int, ...], torch.dtype, bool]:
             return x.dims, x.kind, False
         x = x.to_float()
     return tuple(x.shape), x.dtype, x.ndim > 3 and x.stride(1) == 1 and not x.is_contiguous()
+
+
+def _own(arg: Any) -> Any:
+    return arg.copy() if isinstance(arg, list) else arg
 
 
 def _waiting(x: Any) -> Value | None:
@@ -186,16 +194,16 @@ def _view(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _copy(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
-    x, args = args[0], (None, *args[1:])  # `pick` must not keep `x` alive
+    x, rest = args[0], args[1:]
     if _waiting(x) is None or len(x.dims) < 3:
         return None
 
     def pick(tensors: list[Tensor], zero: int) -> Tensor:
-        if op_kinds.name_of(func) == "pad" and argument(args, kwargs, 2, "mode", "constant") == "constant":
-            return F.pad(tensors[0], argument(args, kwargs, 1, "pad"), value=zero)
-        return func(tensors[0], *args[1:], **kwargs)
+        if op_kinds.name_of(func) == "pad" and argument(rest, kwargs, 1, "mode", "constant") == "constant":
+            return F.pad(tensors[0], argument(rest, kwargs, 0, "pad"), value=zero)
+        return func(tensors[0], *rest, **kwargs)
 
-    return _pick([x], pick, _shape_after(func, x.dims, args[1:], kwargs))
+    return _pick([x], pick, _shape_after(func, x.dims, rest, kwargs))
 
 
 def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
@@ -213,7 +221,7 @@ def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
         options = {key: option for key, option in kwargs.items() if key != "return_indices"}
         return engines.max_pool(engine, tensor, *rest[:5], **options)
 
-    return _pick([x], pick, _shape_after(func, x.dims, args[1:], kwargs))
+    return _pick([x], pick, _shape_after(func, x.dims, rest, kwargs))
 
 
 def _cat(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:

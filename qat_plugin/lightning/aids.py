@@ -64,7 +64,8 @@ class Aids:
                 "equalize has no effect on a model that has its ranges already. Use it on a float one.",
                 stacklevel=2,
             )
-        if options.compensate and self.context.phase >= Phase.FAKE_QUANT and not self.context.notes:
+        compensated = any(quantizer.settled for quantizer in Ranges(self.module).quantizers)
+        if options.compensate and self.context.phase >= Phase.FAKE_QUANT and not compensated:
             warnings.warn(
                 "compensate has no effect on a model that is fake-quantized already. Use it on a float one.",
                 stacklevel=2,

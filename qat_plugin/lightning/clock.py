@@ -31,8 +31,12 @@ class Clock:
         if schedule.start is not None and context.phase < Phase.FAKE_QUANT:
             self._warn_of_late_start(schedule, length)
 
-    def calibrate_in_one_step(self) -> None:
-        self._timeline = dataclasses.replace(self._timeline, calibration_steps=1)
+    @property
+    def calibration_steps(self) -> int:
+        return self._timeline.calibration_steps
+
+    def calibrate_in(self, steps: int) -> None:
+        self._timeline = dataclasses.replace(self._timeline, calibration_steps=steps)
 
     def phase_at(self, batch_idx: int) -> Phase:
         """Move on to this batch, and return the phase that the schedule gives it."""

@@ -68,6 +68,8 @@ def finish(trainer: Trainer, dirpath: Dirpath, best: bool, run: Run | None) -> R
     failure = None
     try:
         norms.share_statistics(trainer)
+        if run is not None:
+            run.aids.compensate()  # if the fit ended while it calibrated
         Ranges(module).end_calibration()
         with weights_to_convert(trainer, best):
             converted = convert(module)

@@ -49,9 +49,12 @@ class Run:
         self._norms = list(norms.find(self.module).values()) if any(tree.units(self.module)) else []
         self._entered: tuple[Phase, int] | None = None
         self._ranges = Ranges(self.module, distributed.reducer(trainer, "MAX"))
-        if all(quantizer.dynamic for quantizer in self._ranges.activations) and not options.compensate:
+        if options.compensate:
+            # It sees no inputs on the step that records the data flow.
+            self._clock.calibrate_in(max(2, self._clock.calibration_steps))
+        elif all(quantizer.dynamic for quantizer in self._ranges.activations):
             # With no range to find, one float step is enough: it records the data flow.
-            self._clock.calibrate_in_one_step()
+            self._clock.calibrate_in(1)
         self._optimizer = ScaleOptimizer([])
         self._batch = ExitStack()  # undoes all that holds for one training batch only
         self._recorder: Recorder | None = None

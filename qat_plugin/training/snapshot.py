@@ -209,6 +209,6 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
     for key in _TENSORS:
         if hasattr(quantizer, key):
             setattr(quantizer, key, data[key].to(quantizer.error.device, copy=True) if key in data else None)
-    quantizer.settled = data["settled"]
+    quantizer.settled = data.get("settled", False)
     if isinstance(quantizer, ActivationQuantizer) and not data["observes"]:
         quantizer.observes = quantizer.learned = False

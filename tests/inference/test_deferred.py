@@ -3,6 +3,7 @@ import weakref
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from qat_plugin import calibrate, convert, prepare
 from qat_plugin.inference.deferred import Deferred
@@ -24,11 +25,13 @@ def test_a_long_chain_runs_each_step_once_and_frees_what_it_has_read():
     assert (node.get(), node.get(), len(made), most_alive) == (length, length, length, 1)
 
 
-def test_writing_to_an_input_after_its_layer_changes_nothing():
+def test_writing_to_an_input_or_an_argument_after_its_use_changes_nothing():
     class Net(nn.Sequential):
         def forward(self, x):
-            y = self[1](self[0](x := x.clone()))
+            x, sides = x.clone(), [1, 0, 0, 0]
+            y = F.pad(self[1](self[0](x)), sides)
             x.zero_()
+            sides[:2] = 0, 1
             return self[2](y)
 
     x = torch.randn(4, 3, 8, 8)

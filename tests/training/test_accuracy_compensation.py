@@ -103,6 +103,20 @@ def test_a_batch_that_holds_nan_is_left_out():
     assert dirty.weight.equal(clean.weight) and not clean.weight.equal(layer.weight)
 
 
+def test_compensating_again_warns_and_changes_nothing():
+    layer = calibrate(prepare(nn.Linear(96, 8), "w4"), [correlated()], compensate=True)
+    before = layer.weight.clone()
+    with pytest.warns(UserWarning, match="no effect: that was done before"):
+        assert calibrate(layer, [correlated()], compensate=True).weight.equal(before)
+
+
+@pytest.mark.parametrize(("start", "batches"), [(0, 6), ("100%", 12)])
+def test_short_epochs_and_a_fit_that_ends_in_calibration_compensate(tmp_path, start, batches):
+    model, qat = Classifier(flat_net()), QATCallback("w4", schedule=Schedule(start), compensate=True)
+    trainer(tmp_path, qat, max_epochs=1).fit(model, loader(batches))
+    assert "compensated in 2 Linear weights" in describe_plan(model)
+
+
 def flat_net():
     return nn.Sequential(nn.Flatten(), nn.Linear(192, 32), nn.ReLU(), nn.Linear(32, 4))
 

@@ -5,6 +5,7 @@ What counts is the error of the layer's output, which the second moments of its 
 row counts by the loss's gradient at its output, after GuidedQuant (Kim et al., arXiv 2505.07004).
 """
 
+import warnings
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat_plugin.config.qparams import Fixed
 from qat_plugin.numerics import ops
 from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.numerics.tiling import Tiling
@@ -87,10 +87,15 @@ class Compensation:
             _compensate(unit.slot.standardize(stored), moments, quantizer)
             done.add(quantizer)
         notes = [f"Not compensated, as {reason}: {', '.join(names)}" for reason, names in skipped.items()]
+        if not done:
+            reasons = "; ".join(skipped) or "no Linear has a quantized weight"
+            warnings.warn(f"compensate has no effect: {reasons}.", stacklevel=2)
         return [f"Rounding is compensated in {len(done)} Linear weights.", *notes]
 
 
 def _obstacle(unit: FakeQuantUnit, readers: list[tuple[Any, str]] | None) -> str | None:
+    if unit.weight_quantizer is not None and unit.weight_quantizer.settled:
+        return "that was done before"
     if readers is None or unit.trains_folded:
         return "the weight is computed from others"
     for module, name in readers:
@@ -103,9 +108,9 @@ def _obstacle(unit: FakeQuantUnit, readers: list[tuple[Any, str]] | None) -> str
 def _compensate(weight: Tensor, moments: Tensor, quantizer: Quantizer) -> None:
     """Fix the scales, and move `weight` to where plain rounding gives the compensated codes."""
     source, power = weight.float(), moments.diagonal()
-    if not isinstance(quantizer.spec.qparams, Fixed):
+    if quantizer.scale is None:
         quantizer.hold_for_weight(*estimate_range(source, quantizer.spec, quantizer.codes, quantizer.tiling))
-        quantizer.settled = True
+    quantizer.settled = True
     order = power.argsort(descending=True, stable=True)
     power += _DAMPING[0] * power.mean() + _DAMPING[1] * power
     # With moments = U U^T and U upper triangular, column j takes on U[i, j] / U[j, j] of column i's error.
