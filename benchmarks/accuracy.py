@@ -46,7 +46,7 @@ Setup = Callable[[Classifier, Images, int], nn.Module]  # fine-tunes, and return
 ENDS = [Rule("net.stem", "w8a8"), Rule("net.head", "w8a8")]
 W3A8 = Scheme(dataclasses.replace(PRESETS["w4a8"].weight, format="int3"), PRESETS["w4a8"].activation)
 W4A8_PER_TENSOR = Scheme(dataclasses.replace(PRESETS["w4a8"].weight, granularity="tensor"), W3A8.activation)
-LIVE_NORMS = Schedule(freeze_bn=None)
+REESTIMATED, LIVE_NORMS = Schedule(freeze_bn="60%"), Schedule(freeze_bn=None)
 NETS = {"resnet": (ResNet8, 6), "mobilenet": (MobileNet, 2)}  # with the epochs of float training
 
 
@@ -124,9 +124,10 @@ RESULTS = [
 ]
 # Ablations, each named after the setup that it changes.
 SETUPS |= {
-    "w2a2-ema-scales": partial(ours, scheme=two_bits(qparams=EMA())),
-    "w2a2-no-reestimation": partial(without_reestimation, then=SETUPS["w2a2"]),
-    "w2a2-distill": partial(ours, scheme="w2a2", distill="logits"),
+    "reestimated": partial(ours, scheme="w2a2", schedule=REESTIMATED),
+    "reestimated-ema-scales": partial(ours, scheme=two_bits(qparams=EMA()), schedule=REESTIMATED),
+    "reestimated-distill": partial(ours, scheme="w2a2", schedule=REESTIMATED, distill="logits"),
+    "w4a4-frozen-norms": partial(ours, scheme="w4a4", schedule=REESTIMATED),
     "w4a4-live-norms": partial(ours, scheme="w4a4", schedule=LIVE_NORMS),
     "constant-rate": at_constant_rate,
     "constant-rate-no-reestimation": partial(without_reestimation, then=at_constant_rate),

@@ -27,6 +27,7 @@ class Clock:
         length = self._length = Time(steps, epochs).since(self._origin)
         optimizers = 1 if trainer.lightning_module.automatic_optimization else max(1, len(trainer.optimizers))
         self._timeline = schedule.resolve(length, self._updates_per_epoch() * optimizers)
+        self._freezes_by_default = schedule.freeze_bn == "auto"
         self.freezes_norms = schedule.freeze_bn is not None
         if schedule.start is not None and context.phase < Phase.FAKE_QUANT:
             self._warn_of_late_start(schedule, length)
@@ -46,8 +47,10 @@ class Clock:
     def steps_to_start(self) -> float:
         return self._timeline.steps_until(self._timeline.start, self._now)
 
-    def steps_to_last_statistics(self) -> float:
+    def steps_to_reestimate(self) -> float:
         """Until BatchNorm's statistics stop moving: at their freeze, or else at the run's end."""
+        if self._freezes_by_default:  # so much training follows that the running average serves better
+            return math.inf
         marks = (self._timeline.freeze_bn, self._length)
         return min(self._timeline.steps_until(mark, self._now) for mark in marks)
 

@@ -86,7 +86,7 @@ class Run:
             norms.freeze(self._norms, self._batch)
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             self._loss_scale = scaler.scale(torch.ones((), device=self.module.device))
-        self.aids.start_batch(self._batch, batch_idx, self._clock.steps_to_last_statistics())
+        self.aids.start_batch(self._batch, batch_idx, self._clock.steps_to_reestimate())
         self.aids.watch_inputs(self._batch, self._clock.steps_to_start())
         if phase > Phase.FLOAT and not context.planned:
             self._recorder = self._batch.enter_context(recording(self.module))
@@ -136,7 +136,7 @@ class Run:
                 self._optimizer.step(self._loss_scale)
             self._ranges.commit()
             self._follow_learned()
-        if 0 < self._clock.steps_to_last_statistics() <= self.trainer.global_step - self._step:
+        if 0 < self._clock.steps_to_reestimate() <= self.trainer.global_step - self._step:
             self.aids.reestimate([norm for norm in self._norms if norm.training])
         self.history.note(self.trainer.global_step, self._ranges)
         if context.planned and not self._printed:

@@ -1,6 +1,7 @@
 """BatchNorm re-estimation, the flipping share and distillation, as a Trainer runs them."""
 
 import copy
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -58,6 +59,14 @@ def test_low_bit_statistics_are_those_of_the_weights_at_the_freeze_or_the_end(
     actual = [statistic for norm in norms for statistic in (norm.running_mean, norm.running_var)]
     assert [torch.allclose(a, b, atol=1e-5) for a, b in zip(actual, expected, strict=True)] == [anew] * 4
     assert [(norm.momentum, int(norm.num_batches_tracked)) for norm in norms] == [(0.1, steps)] * 2
+
+
+@pytest.mark.parametrize(("freeze_bn", "times"), [("auto", 0), ("60%", 1)])
+def test_only_a_freeze_that_the_user_placed_reestimates(tmp_path, freeze_bn, times):
+    qat = QATCallback("w4a4", schedule=Schedule(freeze_bn=freeze_bn))
+    with mock.patch.object(reestimation, "reestimate") as reestimate:
+        trainer(tmp_path, qat, max_epochs=1).fit(Classifier(small_net()), loader(30))
+    assert reestimate.call_count == times
 
 
 class Rows(Logger):
