@@ -72,7 +72,7 @@ class DynamicLinear(UnpackingLinear):
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not (x.is_cpu and x.numel()):
             return super().__call__(x, bias)
-        return _shaped_like(x, self._kernel(*self._codes(x.reshape(-1, x.shape[-1])), bias), None)
+        return _shaped_like(x, self._kernel(*self._codes(x.reshape(-1, x.shape[-1])), bias))
 
     def _codes(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         input, offset = self._input, self._offset
@@ -116,5 +116,5 @@ def _by_block(values: Tensor, height: int) -> Tensor:
     return values.reshape(height if values.ndim else 1, -1).expand(height, -1)
 
 
-def _shaped_like(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+def _shaped_like(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
     return (rows if bias is None else rows.add_(bias)).to(x.dtype).view(*x.shape[:-1], -1)

@@ -38,13 +38,12 @@ def calibrate(
     compensation = Compensation(model)
     with torch.inference_mode(False), aside(model, quantize=False, observe=True):
         for batch in batches:
-            if not context.planned:
+            if records := not context.planned:
                 ranges = _plan(model, batch, equalize)
-                if not (equalize or compensate):
-                    ranges.commit()
-                    continue
-            context.watch = compensation.watch if compensate else None
-            call(model, batch)
+            # The recording pass comes before equalizing, and its inputs are not watched.
+            if not records or equalize or compensate:
+                context.watch = compensation.watch if compensate else None
+                call(model, batch)
             ranges.commit()
     if context.observed_steps == steps_before:
         raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
