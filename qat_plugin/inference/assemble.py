@@ -10,6 +10,7 @@ from qat_plugin.config.specs import QuantSpec
 from qat_plugin.inference import scope
 from qat_plugin.inference.copying import WEIGHT_HOOKS, copy_without_weights
 from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
+from qat_plugin.inference.refusals import refuse_float_methods
 from qat_plugin.inference.unit import IntegerUnit
 from qat_plugin.training import tree
 from qat_plugin.training.layers.attention import avoid_fused_paths
@@ -51,6 +52,7 @@ def assemble(model: nn.Module, parts: Parts) -> nn.Module:
         if not any(part.isdigit() for part in outer.split(".")[:-1]):
             scope.enclose(modules[outer])
     avoid_fused_paths(modules[outer] for name in parts.units for outer in lineage(name))
+    refuse_float_methods(result)
     # torch picks some float kernels by requires_grad, so a model with nothing quantized keeps its flags.
     return (result.requires_grad_(False) if parts.units else result).eval()
 

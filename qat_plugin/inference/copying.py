@@ -16,7 +16,7 @@ from qat_plugin.inference.modules import FoldedNorm, IntegerLayer
 from qat_plugin.inference.unit import IntegerUnit
 from qat_plugin.training import tree
 from qat_plugin.training.layers import kind_of
-from qat_plugin.training.layers.base import float_class, layer_class
+from qat_plugin.training.layers.base import Layer, float_class, layer_class, swap_class
 
 # Hooks that compute a tensor from others before each forward, and the suffixes of those others.
 WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
@@ -55,6 +55,8 @@ def copy_without_weights(
         memo[id(module)].__dict__.update(copy.deepcopy(state, memo))
     for module in result.modules():
         _sweep(module, memo)
+        if isinstance(module, Layer) and not isinstance(module, IntegerLayer):  # in a copy that stays float
+            swap_class(module, ())
     return result
 
 

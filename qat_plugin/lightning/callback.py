@@ -24,6 +24,10 @@ from qat_plugin.report.report import Report
 from qat_plugin.training import tree
 from qat_plugin.training.accuracy.distillation import teacher_of
 from qat_plugin.training.compatibility import check_version
+from qat_plugin.training.copies import Copies
+
+# These put their average into the module itself, whenever it is used.
+_SWAP_WEIGHTS = {"WeightAveraging", "StochasticWeightAveraging"}
 
 
 class QATCallback(spawn.KeepsResults, Callback):
@@ -44,6 +48,8 @@ class QATCallback(spawn.KeepsResults, Callback):
             errors cancel on the inputs of the steps before.
         verify: At each change of phase, check every quantizer against a NumPy reference.
     """
+
+    _copies: Copies | None = None
 
     def __init__(
         self,
@@ -110,12 +116,15 @@ class QATCallback(spawn.KeepsResults, Callback):
         # First in line, so that what other callbacks run or save after a batch finds it complete.
         others = [it for it in trainer.callbacks if it is not self]  # type: ignore[attr-defined]
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
+        self._copies = Copies(pl_module, _holders(trainer), equalizes=self._options.equalize)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._run is None:
             self._run = Run(trainer, self._schedule, batch_idx, self._options, self._teacher)
+        if self._copies is not None:
+            self._copies.update(search=batch_idx == 0)
         before = self._run.context.phase
         self._run.start_batch(batch_idx)
         if self._best and before < Phase.FAKE_QUANT <= self._run.context.phase:
@@ -130,19 +139,34 @@ class QATCallback(spawn.KeepsResults, Callback):
     ) -> None:
         if self._run is not None:
             self._run.end_batch()
+        if self._copies is not None:
+            self._copies.update()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
             self._run.leave_batch()
+        self._update_copies(trainer)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._update_copies(trainer)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._update_copies(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
             self._run.end_epoch()
+        self._update_copies(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        hooks.follow_swaps(pl_module)  # note the BatchNorms of new copies, before they are swapped back
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run = self._run
+        run, copies = self._run, self._copies
         self._stop()
         hooks.follow_swaps(pl_module)
+        if copies is not None:
+            copies.finish()
         if tree.context_of(pl_module).phase == Phase.FLOAT:
             warnings.warn(
                 f"fit ended before Schedule(start={self._schedule.start!r}), so there is no quantized model. "
@@ -169,7 +193,11 @@ class QATCallback(spawn.KeepsResults, Callback):
     def _stop(self) -> None:
         if self._run is not None:
             self._run.stop()
-        self._run = None
+        self._run = self._copies = None
+
+    def _update_copies(self, trainer: Trainer) -> None:
+        if tree.is_prepared(module := trainer.lightning_module):
+            (self._copies or Copies(module, _holders(trainer))).update(search=True)
 
     def _finished(self) -> results.Results:
         if self._results is None:
@@ -180,11 +208,21 @@ class QATCallback(spawn.KeepsResults, Callback):
         return self._results
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None, "_results": None}
+        return {**vars(self), "_run": None, "_copies": None, "_results": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _join_lightning()  # a spawned worker is a new program
         vars(self).update(state)
+
+
+def _holders(trainer: Any) -> list[Callback]:
+    """The callbacks that may keep a copy of the model, and evaluate it."""
+    return [
+        callback
+        for callback in trainer.callbacks
+        if not isinstance(callback, QATCallback)
+        and _SWAP_WEIGHTS.isdisjoint(cls.__name__ for cls in type(callback).__mro__)
+    ]
 
 
 def _check_only_one(trainer: Any) -> None:

@@ -51,5 +51,5 @@ def follow_swaps(model: nn.Module, before: Mapping[str, _BatchNorm]) -> None:
         if (attached := tree.attachment(old)) is not None:
             vars(tree.attach(new)).update(vars(attached))
             set_output(new, attached.output)
-    for _, _, unit in tree.units(model):
+    for _, _, unit in tree.units(model, with_copies=True):
         unit.norm = successors.get(unit.norm, unit.norm)

@@ -1,11 +1,18 @@
 """The state that all quantizers of one model share."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from qat_plugin.config.engines import Limits
 from qat_plugin.config.schedule import Phase, Time
+
+# What holds for one batch only, and so must not live on in a copy made during it.
+_BETWEEN_BATCHES = {
+    **dict.fromkeys(("observe", "in_step", "measure"), False),
+    **dict.fromkeys(("probe", "watch", "recorder")),
+}
 
 
 @dataclass(eq=False)
@@ -29,6 +36,16 @@ class Context:
     float_products: dict[str, int] = field(default_factory=dict)  # multiply-adds outside any QAT layer
     notes: list[str] = field(default_factory=list)  # for the plan: what was equalized or compensated
     warned: set[str] = field(default_factory=set)
+    converted_unseen: bool = False  # `convert` came before a first call
+    # Copies.
+    copy_depth: int = 0  # 0 in the model that was prepared, 1 in a copy of it, and so on
+    times_copied: int = 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Context":
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self) | _BETWEEN_BATCHES, memo), copy_depth=self.copy_depth + 1)
+        self.times_copied += 1
+        return twin
 
     def first_time(self, topic: str) -> bool:
         """True once for each topic, so that a warning is not repeated on every step."""

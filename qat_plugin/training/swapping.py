@@ -66,6 +66,7 @@ def _swap(name: str, layer: nn.Module, scheme: Scheme, context: Context) -> None
     swap_class(layer, (kind,))
     assert isinstance(layer, Layer)
     with evaluating(layer):  # reading a spectral norm's weight in train mode would move it
+        layer._qat.shapes = {slot.weight: tuple(getattr(layer, slot.weight).shape) for slot in layer.slots()}
         for slot in layer.slots():
             own = scheme if slot.input_axis is not None else Scheme(scheme.weight, None)
             layer._qat.units[slot.key] = FakeQuantUnit(

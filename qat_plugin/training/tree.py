@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qat_plugin.config.rules import lineage
+
 # Children that torch.compile and checkpoint_wrapper put between a module and its name.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -22,6 +24,7 @@ class Attachment:
     scheme: Any = None  # what was asked for this layer
     float_reason: str | None = None
     excluded: bool = False  # a rule keeps this module and its output in float
+    shapes: dict[str, tuple[int, ...]] | None = None  # of a prepared layer's weights, by attribute
 
 
 def attachment(module: nn.Module) -> Attachment | None:
@@ -32,15 +35,17 @@ def attach(module: nn.Module) -> Attachment:
     return vars(module).setdefault("_qat", Attachment())
 
 
-def attachments(model: nn.Module) -> Iterator[tuple[str, nn.Module, Attachment]]:
-    for name, module in named_modules(model).items():
+def attachments(
+    model: nn.Module, *, with_copies: bool = False
+) -> Iterator[tuple[str, nn.Module, Attachment]]:
+    for name, module in (named_modules if with_copies else own_modules)(model).items():
         if (attached := attachment(module)) is not None:
             yield name, module, attached
 
 
-def units(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+def units(model: nn.Module, *, with_copies: bool = False) -> Iterator[tuple[str, nn.Module, Any]]:
     """Yield the name, layer and unit of every quantized weight."""
-    for name, layer, attached in attachments(model):
+    for name, layer, attached in attachments(model, with_copies=with_copies):
         for key, unit in attached.units.items():
             yield unit_name(name, key), layer, unit
 
@@ -80,6 +85,30 @@ def context_of(model: nn.Module) -> Any:
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Modules by names that stay the same whether or not they are compiled or checkpointed."""
     return {plain_name(name): module for name, module in model.named_modules()}
+
+
+def copies(model: nn.Module) -> dict[str, nn.Module]:
+    """The submodules that were copied from a prepared one, such as a moving average.
+
+    Each keeps a context of its own, and whatever trains or calibrates the model passes it over.
+    """
+    return _split(model)[1]
+
+
+def own_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """`named_modules`, without `copies`."""
+    return _split(model)[0]
+
+
+def _split(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    modules = named_modules(model)
+    contexts = {name: it.context for name, m in modules.items() if (it := attachment(m)) and it.context}
+    own = contexts.get("") or min(contexts.values(), key=lambda context: context.copy_depth, default=None)
+    copied = {name for name, context in contexts.items() if context is not own and context.copy_depth}
+    if not copied:
+        return modules, {}
+    outermost = {n: m for n, m in modules.items() if copied.intersection(lineage(n)) == {n}}
+    return {name: module for name, module in modules.items() if copied.isdisjoint(lineage(name))}, outermost
 
 
 def names_of(model: nn.Module) -> dict[nn.Module, str]:

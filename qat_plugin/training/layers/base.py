@@ -3,6 +3,7 @@
 import functools
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -38,7 +39,22 @@ class Layer(nn.Module):
         raise NotImplementedError
 
     def read_weight(self, slot: Slot) -> Tensor:
-        return getattr(self, slot.weight)
+        weight, shapes = getattr(self, slot.weight), self._qat.shapes
+        if shapes is not None and not torch.jit.is_tracing() and weight.shape != shapes[slot.weight]:
+            self._follow_resize(slot)
+            shapes[slot.weight] = tuple(weight.shape)
+        return weight
+
+    def _follow_resize(self, slot: Slot) -> None:
+        """More or fewer output channels are fine, as long as nothing is held for each of them."""
+        unit, shape = self._qat.units[slot.key], slot.shape(self)
+        scale = unit.weight_quantizer and unit.weight_quantizer.scale
+        if slot.rows or unit.norm or shape[1:] != unit.shape[1:] or (scale is not None and scale.ndim):
+            raise ValueError(
+                f"The weight of {unit.name!r} was resized after prepare, and its quantizers are for the "
+                f"shape {unit.shape}. Replace weights and call resize_token_embeddings before prepare or fit."
+            )
+        unit.shape = shape
 
     def deployed_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Take out of a converted layer's attributes any other hold that they have on its float weights."""

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.numerics import ops
-from qat_plugin.training.layers.base import Layer, runs_forward_of
+from qat_plugin.training import tree
+from qat_plugin.training.layers.base import Layer, runs_forward_of, swap_class
 from qat_plugin.training.layers.linear import Linear, TransposedLinear
 from qat_plugin.training.slots import Slot
 
@@ -34,7 +35,7 @@ class Lora(Layer):
         return [Slot(bias="bias", op=ops.Linear(), channel_axis=int(self.fan_in_fan_out))]
 
     def read_weight(self: Any, slot: Slot) -> Tensor:
-        weight = self.weight
+        weight = Layer.read_weight(self, slot)
         for name in self.active_adapters:
             if name in self.lora_A and not self.disable_adapters and name not in self.merged_adapters:
                 with torch.autocast(weight.device.type, enabled=False):
@@ -42,8 +43,21 @@ class Lora(Layer):
                 weight = weight + slot.as_stored(change).to(weight.dtype)
         return weight
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if self.disable_adapters and self.merged:  # as PEFT's own forward does
+            self.unmerge()
         return self._qat.units["weight"](self, x)
+
+    def unload_and_optionally_merge_module(self: Any, merge: bool, **options: Any) -> nn.Module:
+        """PEFT asks this for the layer that takes the wrapper's place, which so inherits the quantizers."""
+        if merge:
+            self.merge(**options)
+        base, attached = self.base_layer, self._qat
+        swap_class(base, (Linear if Linear.accepts(base) else TransposedLinear,))
+        vars(tree.attach(base)).update(vars(attached))
+        if attached.output is not None:
+            base.register_forward_hook(attached.output.on_output)
+        return base
 
     def deployed_state(self: Any, state: dict[str, Any]) -> dict[str, Any]:
         base = nn.Module()
