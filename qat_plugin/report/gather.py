@@ -86,7 +86,9 @@ def make_report(
         )
 
     layers = []
-    for (name, _, unit), (_, layer, integer) in zip(tree.units(prepared), tree.units(converted), strict=True):
+    deployed = {name: (layer, integer) for name, layer, integer in tree.units(converted)}  # and any copies'
+    for name, _, unit in tree.units(prepared):
+        layer, integer = deployed[name]
         weight = describe(describe_format(unit.weight_quantizer), unit.weight_quantizer)
         input = describe(describe_input(unit), unit.input and unit.input.quantizer)
         kernel, is_integer = "unknown", False

@@ -55,10 +55,11 @@ def coverage(model: nn.Module) -> Coverage:
     reasons = {name: it.float_reason for name, _, it in tree.attachments(model) if it.float_reason}
     modules = tree.named_modules(model)
     listed = {name for name in reasons if kind_of(modules[name])}
+    parameters = {p for module in tree.own_modules(model).values() for p in module.parameters(recurse=False)}
     return Coverage(
-        weights=min(1.0, sum(sizes.values()) / max(1, sum(p.numel() for p in model.parameters()))),
+        weights=min(1.0, sum(sizes.values()) / max(1, sum(p.numel() for p in parameters))),
         multiply_adds=quantized / total if total else None,
-        float_layers=reasons | (_unfolded_norms(model) if context.planned else {}),
+        float_layers=reasons | _float_copies(model) | (_unfolded_norms(model) if context.planned else {}),
         float_products={
             where: count
             for where, count in context.float_products.items()
@@ -67,11 +68,16 @@ def coverage(model: nn.Module) -> Coverage:
     )
 
 
+def _float_copies(model: nn.Module) -> dict[str, str]:
+    names = [name for name, copy in tree.copies(model).items() if not tree.context_of(copy).quantize]
+    return dict.fromkeys(names, "a copy from before fake quantization, until its weights move")
+
+
 def _unfolded_norms(model: nn.Module) -> dict[str, str]:
     """Why each BatchNorm that conversion keeps is not folded, unless a rule asked for that."""
     folded = {unit.norm for *_, unit in tree.units(model)}
     reasons = {}
-    for name, module in tree.named_modules(model).items():
+    for name, module in tree.own_modules(model).items():
         # By name, since the frozen ones of torchvision and timm have no common base.
         is_norm = any("BatchNorm" in cls.__name__ for cls in type(module).__mro__)
         if not is_norm or module in folded or getattr(tree.attachment(module), "excluded", False):

@@ -80,7 +80,9 @@ def _facts(model: nn.Module, context: Context) -> ModelFacts:
             )
             for name, _, unit in tree.units(model)
         },
-        excluded=frozenset(name for name, _, attached in tree.attachments(model) if attached.excluded),
+        excluded=frozenset(name for name, _, attached in tree.attachments(model) if attached.excluded).union(
+            tree.named_modules(model).keys() - tree.own_modules(model).keys()
+        ),
         stateless=frozenset(
             name
             for name, module in tree.named_modules(model).items()

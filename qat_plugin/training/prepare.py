@@ -13,6 +13,7 @@ from qat_plugin.config.rules import Rule, check_rules, lineage
 from qat_plugin.config.specs import Scheme
 from qat_plugin.training import snapshot, tree
 from qat_plugin.training.context import Context
+from qat_plugin.training.first_call import watch_first_call
 from qat_plugin.training.layers import kind_of
 from qat_plugin.training.swapping import Choice, install
 
@@ -41,6 +42,7 @@ def prepare(
         raise ValueError(f"This {type(model).__name__} is quantized already; prepare a fresh float one.")
     limits = engine_limits(engine, full_range_weights=full_range_weights)
     prepare_for(model, resolve_scheme(scheme), check_rules(rules), limits)
+    watch_first_call(model)
     return model
 
 

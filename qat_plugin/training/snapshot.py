@@ -43,7 +43,12 @@ def take(model: nn.Module) -> Snapshot:
         for name, _, unit in tree.units(model)
         if unit.weight_quantizer
     }
+    copies = {
+        name: {**take(copy), "quantize": tree.context_of(copy).quantize}
+        for name, copy in tree.copies(model).items()
+    }
     return {
+        **({"copies": copies} if copies else {}),
         "version": VERSION,
         "engine": context.limits.engine,
         "seven_bit_weights": context.limits.seven_bit_weights,
@@ -94,6 +99,7 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
             install(model, choices, Context(limits))
             keep_in_state_dict(model)
         _restore_state(model, choices, snapshot)
+        _restore_copies(model, snapshot.get("copies", {}))
 
 
 def reset(model: nn.Module) -> None:
@@ -182,6 +188,15 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
     context.float_products = dict(snapshot["float_products"])
     context.notes = list(snapshot["notes"])
     context.generation += 1
+
+
+def _restore_copies(model: nn.Module, states: Mapping[str, Snapshot]) -> None:
+    """One that the model lacks is passed over, since a hook may build it later."""
+    modules, context = tree.named_modules(model), tree.context_of(model)
+    for name in states.keys() & modules.keys():
+        restore(modules[name], states[name])
+        if (own := tree.context_of(modules[name])) is not context:
+            own.copy_depth, own.quantize = context.copy_depth + 1, states[name]["quantize"]
 
 
 def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:
