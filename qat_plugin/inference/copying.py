@@ -132,6 +132,7 @@ def _sweep(module: nn.Module, memo: Memo) -> None:
         for key, value in list(table.items()):
             if value is _Dropped:
                 del table[key]
+                module._forward_pre_hooks_with_kwargs.pop(key, None)
             elif isinstance(value, FunctionType):
                 table[key] = _redirect(value, memo)
     for key, value in list(vars(module).items()):  # methods that were on the instance only to be compiled

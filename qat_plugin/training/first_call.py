@@ -39,8 +39,9 @@ def stand_in_for_first_call(model: nn.Module) -> None:
                 _unhook(module)
 
 
-def _before_first_call(module: nn.Module, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+def _before_first_call(module: nn.Module, args: Any, kwargs: Any = None) -> None:
+    # Without kwargs, another thread has just removed this hook.
+    if kwargs is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return
     _unhook(module)
     context: Context = tree.attach(module).context
@@ -88,4 +89,5 @@ def _unhook(model: nn.Module) -> None:
     for module in model.modules():
         for key, hook in list(module._forward_pre_hooks.items()):
             if hook is _before_first_call:
-                del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+                module._forward_pre_hooks.pop(key, None)
+                module._forward_pre_hooks_with_kwargs.pop(key, None)

@@ -254,3 +254,17 @@ def test_a_copy_that_is_trained_in_its_own_right_is_refused(tmp_path):
 
     with pytest.raises(ValueError, match="Growing.second was copied.*before prepare"):
         fit(tmp_path, seeded(Growing))
+
+
+def test_an_average_that_is_swapped_in_to_validate_leaves_training_as_it_was(tmp_path):
+    class Swapping(Timm):
+        def on_validation_start(self, trainer, module):
+            self.live = copy.deepcopy(module.state_dict())
+            module.load_state_dict(self.kept.module.state_dict())
+            assert torch.equal(outputs(module), outputs(self.kept.module))
+
+        def on_validation_end(self, trainer, module):
+            module.load_state_dict(self.live)
+
+    swapped = fit(tmp_path, None, Swapping("setup", True), val=loader(1))[0]
+    assert torch.equal(outputs(swapped), outputs(fit(tmp_path)[0]))
