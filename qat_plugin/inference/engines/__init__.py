@@ -1,6 +1,6 @@
 """Chooses the kernel that runs an integer product, and offers the other operations on codes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
@@ -8,11 +8,11 @@ from torch import Tensor
 
 from qat_plugin.inference.engines import compiled, onednn, quint8, reference, rewrites, saturation, scaling
 from qat_plugin.inference.engines.dynamic import DynamicKernel
-from qat_plugin.inference.engines.interface import Grid, Kernel, Product
+from qat_plugin.inference.engines.interface import Grid, Kernel, Product, Shape
 from qat_plugin.inference.engines.reference import Pair, ReferenceKernel, dequantize
-from qat_plugin.inference.engines.rewrites import Shape
+from qat_plugin.inference.engines.verified import Verified
 from qat_plugin.inference.engines.weight_only import ByteKernel, Int4Kernel, WeightKernel
-from qat_plugin.numerics.ops import ConvTranspose, Linear
+from qat_plugin.numerics.ops import Conv, ConvTranspose, Linear
 
 __all__ = [
     "DynamicKernel",
@@ -45,8 +45,8 @@ def resolve_engine(engine: str) -> str:
 def select_kernel(engine: str, product: Product, output: Grid | None, input_shape: Shape) -> Kernel:
     """A kernel that maps codes to codes on `output`, or to float32, within one code of exact arithmetic.
 
-    It is the engine's own if that can run it, else oneDNN's or fbgemm's, else the reference; its
-    name says which. `input_shape` only guides the packing: the kernel takes any batch and image size.
+    It is the engine's own if that runs it rightly on this CPU, else oneDNN's or fbgemm's, else the reference;
+    its name says which. `input_shape` only guides the packing: the kernel takes any batch and image size.
     """
     backend = resolve_engine(engine)
     if engine == "auto" and isinstance(product.op, Linear) and _available("fbgemm"):
@@ -56,7 +56,7 @@ def select_kernel(engine: str, product: Product, output: Grid | None, input_shap
     reason = scaling.refusal(product, output) if product.weight.is_cpu else "not on the CPU"
     if reason:
         return ReferenceKernel(product, output, f"float ({reason})")
-    kernel = _rewritten(backend, output, product, tuple(max(size, 1) for size in input_shape))
+    kernel = _rewritten(backend, output, product, _runnable(product, input_shape))
     if not kernel.integer:
         return ReferenceKernel(product, output, kernel.name)
     return rewrites.Checked(kernel, product, output)
@@ -129,6 +129,18 @@ def _available(backend: str) -> bool:
     return backend == "reference" or quint8.available(backend)
 
 
+def _runnable(product: Product, shape: Shape) -> Shape:
+    """The nearest shape that the product can run on. `Checked` deals with inputs of the others."""
+    op, weight, shape = product.op, product.weight.shape, tuple(max(size, 1) for size in shape)
+    if isinstance(op, Linear):
+        return (*shape[:-1], weight[1])
+    sizes = shape[2:]
+    if isinstance(op, Conv):
+        axes = zip(sizes, weight[2:], op.padding, op.dilation, strict=True)
+        sizes = tuple(max(n, gap * (size - 1) + 1 - 2 * pad) for n, size, pad, gap in axes)
+    return (shape[0], weight[1] * op.groups, *sizes)
+
+
 def _rewritten(backend: str, output: Grid | None, product: Product, shape: Shape) -> Kernel:
     """Reduce every product to a matrix product or a 2-d or 3-d convolution."""
     if isinstance(product.op, Linear):
@@ -136,32 +148,37 @@ def _rewritten(backend: str, output: Grid | None, product: Product, shape: Shape
     if isinstance(product.op, ConvTranspose):
         return rewrites.Phases(product, shape, partial(_rewritten, backend, output))
     if len(product.op.stride) == 1:
-        return rewrites.OneRowImage(product, shape, partial(_first_exact, backend, output))
+        return rewrites.OneRowImage(product, shape, partial(_rewritten, backend, output))
+    if any(product.op.padding):
+        return rewrites.Padded(product, shape, partial(_first_exact, backend, output))
     return _first_exact(backend, output, product, shape)
 
 
 def _first_exact(backend: str, output: Grid | None, product: Product, shape: Shape) -> Kernel:
     wide = int(product.weight.min()) < -64 or int(product.weight.max()) > 64
     family, reasons = saturation.family(product), []
+    candidates: list[Callable[[], Kernel]] = []
     for candidate in filter(_available, dict.fromkeys((backend, "onednn", "fbgemm"))):
         if reason := _refusal(candidate, product, output):
             reasons.append(reason)
-        elif not (wide and _saturates(candidate, family)):
-            return _pack(candidate, product, output, shape)
+            continue
+        pack = partial(_pack, candidate, output)
+        if not (wide and _saturates(candidate, family)):
+            candidates.append(partial(pack, product, shape))
         elif family == "depthwise":
             reasons.append("8-bit weights saturate on this CPU")
-        else:
-            return rewrites.Halves(product, shape, partial(_first_exact, candidate, output))
-    return ReferenceKernel(product, output, f"float ({'; '.join(dict.fromkeys(reasons))})")
+        if wide and family != "depthwise":
+            candidates.append(partial(rewrites.Halves, product, shape, pack))
+    return Verified(product, output, shape, candidates, reasons)
 
 
 def _refusal(backend: str, product: Product, output: Grid | None) -> str | None:
     return onednn.refusal(product) if backend == "onednn" else quint8.refusal(backend, product, output)
 
 
-def _pack(backend: str, product: Product, output: Grid | None, shape: Shape) -> Kernel:
+def _pack(backend: str, output: Grid | None, product: Product, shape: Shape) -> Kernel:
     if backend in ("onednn", "x86") and rewrites.Subsampled.fits(product):  # x86 may hand it to oneDNN
-        return rewrites.Subsampled(product, shape, lambda plain, size: _pack(backend, plain, output, size))
+        return rewrites.Subsampled(product, shape, partial(_pack, backend, output))
     if backend == "onednn":
         return onednn.OnednnKernel(product, output, shape)
     return quint8.Quint8Kernel(backend, product, output)
@@ -169,4 +186,7 @@ def _pack(backend: str, product: Product, output: Grid | None, shape: Shape) -> 
 
 @cache
 def _saturates(backend: str, family: saturation.Family) -> bool:
+    # fbgemm has a kernel of its own for some groups, and gives the others to its dense one.
+    if family == "grouped" and _saturates(backend, "dense"):
+        return True
     return saturation.probe(partial(_pack, backend), family)

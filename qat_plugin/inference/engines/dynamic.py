@@ -5,13 +5,14 @@ from torch import Tensor
 
 from qat_plugin.inference.engines import compiled
 from qat_plugin.inference.engines.interface import Kernel, Product
+from qat_plugin.inference.engines.rewrites import Wrapper
 
 
-class DynamicKernel:
+class DynamicKernel(Wrapper):
     """Multiplies the raw codes on an integer kernel, then applies each row's zero point and scale."""
 
     def __init__(self, kernel: Kernel, product: Product) -> None:
-        self.name, self._kernel = kernel.name, kernel
+        self._kernel = kernel
         self._weight_sums = product.weight.sum(1, dtype=torch.int32) * product.weight_scale
 
     def __call__(

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from qat_plugin.numerics.ops import Op
 
+Shape = tuple[int, ...]
+
 
 class Grid(NamedTuple):
     """What uint8 codes mean: `(code - zero_point) * scale`, for codes from `low` to `high`.
@@ -36,8 +38,15 @@ class Product:
 class Kernel(Protocol):
     """A product with its weight packed for one engine. Safe to call from several threads."""
 
-    name: str
-    integer: bool  # whether it multiplies integers, as opposed to floats that hold integers
+    @property
+    def name(self) -> str:
+        """What has run it so far. An input of a new shape may add to that."""
+        ...
+
+    @property
+    def integer(self) -> bool:
+        """Whether all of that multiplies integers, as opposed to floats that hold integers."""
+        ...
 
     def __call__(self, codes: Tensor) -> Tensor:
         """Map batched uint8 codes of any layout to uint8 codes saturated to 0..255, or to float32."""

@@ -8,18 +8,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qat_plugin.inference.engines.interface import Grid, Kernel, Product
+from qat_plugin.inference.engines.interface import Grid, Kernel, Product, Shape
 from qat_plugin.numerics.ops import Conv, ConvTranspose, Linear
 
-Shape = tuple[int, ...]
 Select = Callable[[Product, Shape], Kernel]
 
 
-class Checked:
+class Wrapper:
+    """Goes by what the kernel inside it has run on so far."""
+
+    _kernel: Kernel
+
+    @property
+    def name(self) -> str:
+        return self._kernel.name
+
+    @property
+    def integer(self) -> bool:
+        return self._kernel.integer
+
+
+class Checked(Wrapper):
     """Keeps empty and misshapen inputs from a backend, which may crash on them."""
 
     def __init__(self, kernel: Kernel, product: Product, output: Grid | None) -> None:
-        self.name, self.integer, self._kernel = kernel.name, kernel.integer, kernel
+        self._kernel = kernel
         self._op, self._weight_shape = product.op, tuple(product.weight.shape)
         self._dtype = torch.uint8 if output else torch.float32
         self._last_good_shape: Shape | None = None
@@ -47,12 +60,11 @@ class Checked:
         return shape
 
 
-class Rows:
+class Rows(Wrapper):
     """A linear product on an input of any rank, as one on a contiguous matrix."""
 
     def __init__(self, product: Product, shape: Shape, select: Select) -> None:
         self._kernel = select(product, (math.prod(shape[:-1]), shape[-1]))
-        self.name, self.integer = self._kernel.name, self._kernel.integer
 
     def __call__(self, codes: Tensor) -> Tensor:
         if codes.ndim == 2:
@@ -60,7 +72,7 @@ class Rows:
         return self._kernel(codes.reshape(-1, codes.shape[-1]).contiguous()).view(*codes.shape[:-1], -1)
 
 
-class OneRowImage:
+class OneRowImage(Wrapper):
     """A 1-d convolution as a 2-d one."""
 
     def __init__(self, product: Product, shape: Shape, select: Select) -> None:
@@ -69,13 +81,71 @@ class OneRowImage:
         flat = Conv((1, *op.stride), (0, *op.padding), (1, *op.dilation), op.groups)
         product = replace(product, op=flat, weight=product.weight.unsqueeze(2))
         self._kernel = select(product, (*shape[:2], 1, shape[2]))
-        self.name, self.integer = self._kernel.name, self._kernel.integer
 
     def __call__(self, codes: Tensor) -> Tensor:
         return self._kernel(codes.unsqueeze(2)).squeeze(2)
 
 
-class Halves:
+class Padded:
+    """Leaves padding to a backend only in the ordinary case, as they crash or return garbage in others.
+
+    That is where, along each axis, the padding is under half the kernel's reach and some window lies wholly
+    inside the input. Then every window and every tap meets the input. Otherwise the padding is written out.
+    """
+
+    def __init__(self, product: Product, shape: Shape, select: Select) -> None:
+        op = product.op
+        assert isinstance(op, Conv)
+        self._product, self._select = product, select
+        self._unpadded = replace(product, op=replace(op, padding=(0,) * len(op.padding)))
+        reach = [
+            gap * (size - 1) + 1 for size, gap in zip(product.weight.shape[2:], op.dilation, strict=True)
+        ]
+        self._is_narrow = all(2 * pad < size for pad, size in zip(op.padding, reach, strict=True))
+        self._least = [
+            -pad % step + size for pad, step, size in zip(op.padding, op.stride, reach, strict=True)
+        ]
+        self._kernels: dict[bool, Kernel] = {}  # by whether they pad
+        self._last = shape, self._plan(shape)
+
+    @property
+    def name(self) -> str:
+        return ", ".join(dict.fromkeys(kernel.name for kernel in list(self._kernels.values())))
+
+    @property
+    def integer(self) -> bool:
+        return all(kernel.integer for kernel in list(self._kernels.values()))
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        shape, run = self._last
+        if codes.shape != shape:
+            _, run = self._last = codes.shape, self._plan(tuple(codes.shape))
+        return run(codes)
+
+    def _plan(self, shape: Shape) -> Callable[[Tensor], Tensor]:
+        product, op = self._product, self._product.op
+        assert isinstance(op, Conv)
+        missing = [max(0, least - size) for least, size in zip(self._least, shape[2:], strict=True)]
+        # fbgemm's depthwise kernel exists only with padding. It gets a larger input, and its result is cut.
+        pads = self._is_narrow and (not any(missing) or (op.groups > 1 and product.weight.shape[1] == 1))
+        margins = [(0, n) for n in missing] if pads else [(pad, pad) for pad in op.padding]
+        if pads not in self._kernels:
+            grown = (*shape[:2], *(size + sum(ends) for size, ends in zip(shape[2:], margins, strict=True)))
+            self._kernels[pads] = self._select(product if pads else self._unpadded, grown)
+        kernel, zero_point = self._kernels[pads], product.input.zero_point
+        if pads and not any(missing):
+            return kernel
+        widths = [0, 0, *(n for ends in reversed(margins) for n in ends)]
+        kept = [slice(n) for n in op.output_shape(shape, tuple(product.weight.shape))[2:]]
+
+        def run(codes: Tensor) -> Tensor:
+            y = kernel(F.pad(codes.movedim(1, -1), widths, value=zero_point).movedim(-1, 1))
+            return y.movedim(1, -1)[:, *kept].contiguous().movedim(-1, 1) if pads else y
+
+        return run
+
+
+class Halves(Wrapper):
     """8-bit weights as two 7-bit halves, each with its own copy of the input, in one sum."""
 
     def __init__(self, product: Product, shape: Shape, select: Select) -> None:
@@ -83,14 +153,17 @@ class Halves:
         half = product.weight >> 1
         product = replace(product, weight=torch.cat([half, product.weight - half], 1))
         self._kernel = select(product, (shape[0], 2 * shape[1], *shape[2:]))
-        self.name, self.integer = f"{self._kernel.name} (weights split in two)", self._kernel.integer
+
+    @property
+    def name(self) -> str:
+        return f"{self._kernel.name} (weights split in two)"
 
     def __call__(self, codes: Tensor) -> Tensor:
         grouped = codes.movedim(1, -1).unflatten(-1, (self._groups, -1))
         return self._kernel(torch.cat([grouped, grouped], -1).flatten(-2).movedim(-1, 1))
 
 
-class Phases:
+class Phases(Wrapper):
     """A transposed convolution as a plain one with an output channel for each position within a stride.
 
     Along one axis, `y[stride * i + phase]` is the sum over `t` of `x[i - t] * w[stride * t + phase]`.
@@ -127,7 +200,6 @@ class Phases:
         self._kernel = select(
             plain, (*shape[:2], *(n + 2 * t - 2 for n, t in zip(shape[2:], taps, strict=True)))
         )
-        self.name, self.integer = self._kernel.name, self._kernel.integer
 
     def __call__(self, codes: Tensor) -> Tensor:
         op, dims = self._op, len(self._op.stride)
@@ -141,7 +213,7 @@ class Phases:
         return y.contiguous().movedim(-1, 1)
 
 
-class Subsampled:
+class Subsampled(Wrapper):
     """A strided pointwise convolution, as a plain one on the pixels that it reads.
 
     On several threads, oneDNN's own way of picking them gives wrong codes for some channel counts, such as
@@ -162,7 +234,6 @@ class Subsampled:
         picked = (*shape[:2], *op.output_shape(shape, tuple(product.weight.shape))[2:])
         plain = replace(op, stride=(1,) * len(op.stride))
         self._kernel = build(replace(product, op=plain), picked)
-        self.name, self.integer = self._kernel.name, self._kernel.integer
 
     def __call__(self, codes: Tensor) -> Tensor:
         return self._kernel(codes[self._pixels].contiguous(memory_format=self._layout))

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from qat_plugin.inference.engines.interface import Grid, Kernel, Product
+from qat_plugin.inference.engines.interface import Grid, Kernel, Product, Shape
 from qat_plugin.inference.engines.reference import ReferenceKernel
 from qat_plugin.numerics.ops import Conv, Linear
 
@@ -26,7 +26,7 @@ def family(product: Product) -> Family:
     return "depthwise" if product.weight.shape[1] == 1 else "grouped"
 
 
-def probe(pack: Callable[[Product, Grid, tuple[int, ...]], Kernel], family: Family) -> bool:
+def probe(pack: Callable[[Grid, Product, Shape], Kernel], family: Family) -> bool:
     """Whether the kernel that `pack` makes goes wrong on the largest codes times the largest weights."""
     op = Linear() if family == "linear" else Conv((1, 1), (1, 1), (1, 1), _GROUPS[family])
     row = (_CHANNELS // op.groups, 3, 3) if isinstance(op, Conv) else (_CHANNELS,)
@@ -35,5 +35,5 @@ def probe(pack: Callable[[Product, Grid, tuple[int, ...]], Kernel], family: Fami
     ones = weight.new_ones(_CHANNELS)
     product = Product(op, weight, ones.float(), ones.int(), Grid(1.0, 0))
     codes, output = weight.new_full(shape, 255, dtype=torch.uint8), Grid(127.0 * weight[0].numel(), 0)
-    error = pack(product, output, shape)(codes).int() - ReferenceKernel(product, output)(codes)
+    error = pack(output, product, shape)(codes).int() - ReferenceKernel(product, output)(codes)
     return bool(error.abs().max() > 1)
