@@ -62,12 +62,17 @@ class DecodingLinear(UnpackingLinear):
 class DynamicLinear(UnpackingLinear):
     """Quantizes each input row by its own range, and multiplies integers."""
 
-    integer = True
-
     def __init__(self, packed: PackedWeight, input: FrozenQuantizer, kernel: engines.DynamicKernel) -> None:
         super().__init__(packed, input)
         self._kernel, self._offset = kernel, uint8_offset(input.spec)
-        self.name = f"{kernel.name}, dynamic"
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self._kernel.name}, dynamic"
+
+    @property
+    def integer(self) -> bool:  # type: ignore[override]
+        return self._kernel.integer
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not (x.is_cpu and x.numel()):
