@@ -2,6 +2,7 @@ import math
 import random
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,8 +11,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from qat_plugin import calibrate, convert, prepare
 from qat_plugin.inference import engines
 from qat_plugin.inference.engines.interface import Grid, Product
+from qat_plugin.inference.engines.reference import ReferenceKernel
 from qat_plugin.numerics.ops import Conv, ConvTranspose, Linear
 
 
@@ -88,11 +91,11 @@ def random_geometry(pick):
     return op, (groups * outputs, inputs, *size)
 
 
-def random_input(pick, op, weight):
+def random_input(pick, op, weight, sizes=(1, 2, 5, 12)):
     if isinstance(op, Linear):
         return codes(*pick([(), (1,), (2, 3), (70,)]), weight[1])
     while True:
-        shape = (pick([1, 3]), weight[1] * op.groups, *(pick([1, 2, 5, 12]) for _ in op.stride))
+        shape = (pick([1, 3]), weight[1] * op.groups, *(pick(sizes) for _ in op.stride))
         if min(op.output_shape(shape, weight)) > 0:
             channels_last = codes(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
             return pick([codes(*shape), channels_last, codes(*shape, 2)[..., 1]])
@@ -111,6 +114,193 @@ def test_random_products_are_within_one_code_of_exact_arithmetic(engine):
         kernel = engines.select_kernel(engine, product, output, tuple(inputs[0].shape))
         for x in inputs:
             assert_exact(kernel, product, output, x)
+
+
+@every_engine
+@pytest.mark.parametrize(
+    ("op", "weight", "x"),
+    [
+        (Conv((3, 1, 2), (1, 4, 1), (1, 2, 1), 1), (1, 1, 2, 3, 2), (1, 1, 1, 12, 2)),
+        (Conv((2, 2), (1, 1), (1, 2), 2), (4, 2, 5, 2), (1, 4, 5, 1)),
+        (conv(3), (19, 1, 3, 3, 3), (3, 1, 1, 12, 2)),
+        (Conv((3, 1), (1, 1), (1, 1), 1), (8, 8, 1, 3), (2, 8, 1, 9)),  # its one row of taps is all padding
+        (conv(groups=8), (8, 1, 3, 3), (2, 8, 1, 2)),
+    ],
+)
+def test_inputs_that_are_mostly_padding_are_exact(engine, op, weight, x):
+    ordinary = (*x[:2], *[14] * len(op.stride))
+    for zero_point, limit in [(0, 127), (3, 63)]:
+        product, grid = layer(op, weight, limit, zero_point)
+        for output, first in [(grid, x), (grid, ordinary), (None, x)]:
+            kernel = engines.select_kernel(engine, product, output, first)
+            assert_exact(kernel, product, output, codes(*x))
+            assert_exact(kernel, product, output, codes(*ordinary))
+
+
+class MockBackend:
+    """Exact arithmetic, except where `faults[name](result, codes, product)` changes the result."""
+
+    integer = True
+
+    def __init__(self, faults, calls, name, output, product, shape):
+        self.name, self.product, self.fault, self.calls = name, product, faults.get(name), calls
+        self.exact = ReferenceKernel(product, output)
+
+    def __call__(self, x):
+        self.calls.append((self.product, tuple(x.shape)))
+        y = self.exact(x)
+        if self.fault:
+            self.fault(y, x, self.product)
+        return y
+
+
+@pytest.fixture
+def mock_backends(monkeypatch):
+    """Replaces oneDNN and fbgemm with mocks that have the given faults, and returns a log of their calls."""
+
+    def install(**faults):
+        calls = []
+        monkeypatch.setattr(engines, "_available", lambda name: name in ("onednn", "fbgemm", "reference"))
+        monkeypatch.setattr(engines, "_refusal", lambda *_: None)
+        monkeypatch.setattr(engines, "_saturates", lambda *_: False)
+        monkeypatch.setattr(engines, "_pack", lambda *args: MockBackend(faults, calls, *args))
+        return calls
+
+    return install
+
+
+def one_value_off(y, x, product):
+    place = tuple(n * 2 // 3 for n in y.shape)
+    y[place] = y[place] + (2 if y[place] < 128 else -2)
+
+
+def forgets_the_input(y, x, product):
+    y[:] = y[:1, :, :1, :1].clone()
+
+
+def has_no_implementation(y, x, product):
+    raise RuntimeError("could not create a primitive")
+
+
+def off_on_21_rows(y, x, product):
+    if x.shape[-2] == 21:
+        one_value_off(y, x, product)
+
+
+def test_no_window_and_no_tap_of_a_backend_sees_only_padding(mock_backends):
+    calls, pick = mock_backends(), random.Random(0).choice
+    for _ in range(60):
+        op, shape = random_geometry(pick)
+        product, output = layer(op, shape)
+        inputs = [random_input(pick, op, shape, sizes=(1, 2, 3, 5, 9)) for _ in range(2)]
+        kernel = engines.select_kernel("onednn", product, output, tuple(inputs[0].shape))
+        for x in inputs:
+            assert_exact(kernel, product, output, x)
+    padded = [(product, x) for product, x in calls if len(x) > 2 and any(product.op.padding)]
+    assert len(padded) > 10
+    for product, x in padded:
+        op = product.op
+        for n, size, step, pad, gap in zip(
+            x[2:], product.weight.shape[2:], op.stride, op.padding, op.dilation, strict=True
+        ):
+            is_input = F.pad(torch.ones(n), (pad, pad)).unfold(0, gap * (size - 1) + 1, step)[:, ::gap]
+            assert is_input.any(1).all() and is_input.all(1).any(), (op, product.weight.shape, x)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize(("size", "padding", "dilation"), [(1, 0, 1), (2, 1, 2), (5, 2, 1), (3, 4, 4)])
+def test_an_exact_backend_passes_at_every_length(mock_backends, stride, size, padding, dilation):
+    mock_backends()
+    product, output = layer(conv(1, stride, padding, dilation, groups=2), (4, 2, size))
+    kernel = engines.select_kernel("onednn", product, output, (1, 4, 9))
+    for length in range(1, 36):
+        kernel(codes(4, 4, length))
+    assert kernel.name == "onednn"
+
+
+@pytest.mark.parametrize("fault", [one_value_off, forgets_the_input, has_no_implementation])
+@pytest.mark.parametrize("float_output", [False, True])
+@pytest.mark.parametrize(
+    ("faulty", "name"),
+    [
+        (["onednn"], "fbgemm (onednn is wrong on this CPU)"),
+        (["onednn", "fbgemm"], "float (onednn is wrong on this CPU; fbgemm is wrong on this CPU)"),
+    ],
+)
+def test_a_faulty_backend_is_replaced_and_named(mock_backends, fault, float_output, faulty, name):
+    mock_backends(**dict.fromkeys(faulty, fault))
+    product, grid = layer(conv(stride=2), (8, 4, 3, 3))
+    output, x = None if float_output else grid, codes(5, 4, 41, 30)
+    kernel = engines.select_kernel("onednn", product, output, tuple(x.shape))
+    assert (kernel.name, kernel.integer) == (name, len(faulty) == 1)
+    assert_exact(kernel, product, output, x)
+
+
+def test_a_fault_shows_even_where_random_codes_would_saturate_the_output(mock_backends):
+    def too_large(y, x, product):
+        y[:] = (y * 1.1).clamp(0, 255)
+
+    mock_backends(onednn=too_large)
+    product = Product(
+        Linear(), torch.full((4, 64), 50).char(), torch.ones(4), torch.zeros(4).int(), Grid(1.0, 0)
+    )
+    kernel = engines.select_kernel("onednn", product, Grid(64.0, 0), (2, 64))
+    assert kernel.name.startswith("fbgemm")
+
+
+def test_a_backend_that_saturates_on_one_layer_only_gets_its_weights_in_halves(mock_backends):
+    mock_backends(onednn=lambda y, x, product: product.weight.max() > 64 and one_value_off(y, x, product))
+    product, output = layer(conv(), (8, 4, 3, 3), 127)
+    kernel = engines.select_kernel("onednn", product, output, (1, 4, 6, 6))
+    assert kernel.name == "onednn (weights split in two) (onednn is wrong on this CPU)"
+    assert_exact(kernel, product, output, codes(1, 4, 6, 6))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "module", "good", "bad"),
+    [
+        ("w8a8", lambda: torch.nn.Conv2d(4, 8, 3, padding=1), (2, 4, 8, 8), (2, 4, 21, 8)),
+        ("w8a8", lambda: torch.nn.Linear(8, 8), (2, 8), (3, 7, 8)),
+        ("w8a8-dynamic", lambda: torch.nn.Linear(8, 8), (2, 8), (3, 7, 8)),
+    ],
+)
+def test_a_fault_at_a_later_shape_warns_even_on_zeros(mock_backends, scheme, module, good, bad):
+    mock_backends(onednn=off_on_21_rows, fbgemm=off_on_21_rows)
+    model, x = module(), torch.randn(bad)
+    calibrate(prepare(model, scheme), [x])
+    converted = convert(model.eval(), engine="onednn")
+    converted(torch.randn(good))
+    name, integer = converted.integer.kernel(converted)
+    assert integer and "wrong" not in name
+    with pytest.warns(UserWarning, match=r"runs as float \(onednn is wrong on this CPU"):
+        converted(torch.zeros(bad))
+    name, integer = converted.integer.kernel(converted)
+    assert not integer and name.startswith("onednn, float (onednn is wrong on this CPU")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        torch.testing.assert_close(converted(x), model(x), rtol=0, atol=1e-4)
+
+
+def test_a_layer_too_long_to_check_at_a_guessed_shape_is_checked_at_its_input(mock_backends):
+    calls = mock_backends(onednn=one_value_off)
+    product, output = layer(conv(), (8, 8, 3, 3))
+    kernel = engines.select_kernel("onednn", product, output, (64, 8, 4096, 4096))
+    assert not calls
+    with pytest.warns(UserWarning, match="runs as fbgemm"):
+        assert_exact(kernel, product, output, codes(1, 8, 5, 5))
+
+
+def test_known_shapes_and_most_new_row_counts_are_not_checked_again(mock_backends):
+    calls = mock_backends()
+    product, _ = layer(Linear(), (8, 8))
+    state, inputs = torch.get_rng_state(), [torch.zeros(n, 8, dtype=torch.uint8) for n in range(1, 257)]
+    kernel = engines.select_kernel("onednn", product, None, (1, 8))
+    for checks in (16 + 4, 0):
+        for x in inputs:
+            kernel(x)
+        assert len(calls) == len(inputs) + checks
+        calls.clear()
+    assert torch.equal(state, torch.get_rng_state())
 
 
 @every_engine
@@ -174,9 +364,11 @@ def test_an_empty_batch_gives_an_empty_result(engine):
 
 @pytest.mark.parametrize(("shape", "message"), [((1, 4, 5, 5), "3 channels"), ((1, 3, 2, 5), "too small")])
 def test_a_misshapen_input_is_refused(shape, message):
-    kernel = engines.select_kernel("auto", *layer(conv(padding=0), (4, 3, 3, 3)), (1, 3, 5, 5))
-    with pytest.raises(ValueError, match=message):
-        kernel(codes(*shape))
+    for first in ((1, 3, 5, 5), shape):
+        kernel = engines.select_kernel("auto", *layer(conv(padding=0), (4, 3, 3, 3)), first)
+        with pytest.raises(ValueError, match=message):
+            kernel(codes(*shape))
+        assert "wrong" not in kernel.name
 
 
 def test_an_unknown_engine_is_named_with_the_fix():
@@ -223,6 +415,7 @@ def test_threads_can_share_a_kernel():
 def test_a_fresh_process_runs_without_warnings_even_once_torch_drops_quint8(without_quint8):
     script = f"""
 import warnings, torch
+from qat_plugin import calibrate, convert, prepare
 from qat_plugin.inference import engines
 from qat_plugin.inference.engines.interface import Grid, Product
 from qat_plugin.numerics.ops import Linear

@@ -1,5 +1,6 @@
 """The x86, fbgemm and qnnpack kernels: the only file that uses torch's deprecated quantized tensors."""
 
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -65,6 +66,16 @@ def _fbgemm_runs_groups(op: Conv, weight: tuple[int, ...]) -> bool:
     )
 
 
+def _dilation(op: Conv, weight: Tensor) -> tuple[int, ...]:
+    """Told to use other instructions, fbgemm's pointwise kernel overruns a buffer sized for the CPU's own.
+
+    Dilating a single tap changes no value, and selects the general kernel.
+    """
+    if "FBGEMM_ENABLE_INSTRUCTIONS" in os.environ and set(weight.shape[2:]) == {1}:
+        return (2,) * len(op.dilation)
+    return op.dilation
+
+
 class Quint8Kernel:
     integer = True
 
@@ -80,7 +91,7 @@ class Quint8Kernel:
             if isinstance(op, Conv):
                 name = f"conv{len(op.stride)}d"
                 pack = getattr(ops, f"{name}_prepack")
-                self._packed = pack(weight, bias, op.stride, op.padding, op.dilation, op.groups)
+                self._packed = pack(weight, bias, op.stride, op.padding, _dilation(op, weight), op.groups)
                 self._run = getattr(ops, name).op
             else:
                 self._packed = ops.linear_prepack(weight, bias)

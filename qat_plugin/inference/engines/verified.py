@@ -116,9 +116,10 @@ class _Probes:
         sizes, samples = self._last
         if not samples or sizes != tuple(small):
             _, samples = self._last = tuple(small), list(self._samples(small))
-        for x, y in samples:
+        for tile, y in samples:
+            x = _spread(tile, inputs).movedim(-1, 1)
             try:
-                got = kernel(_spread(x, inputs).movedim(-1, 1))
+                got = kernel(x)
             except RuntimeError:  # as when oneDNN finds no implementation
                 return False
             if got.shape != output_shape or not self._close(got.movedim(1, -1), _spread(y, outputs)):
@@ -134,22 +135,24 @@ class _Probes:
         return int(torch.maximum(got, expected).sub_(torch.minimum(got, expected)).max()) <= 1
 
     def _samples(self, sizes: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Channels-last codes and their results, ever nearer the zero point while most results saturate."""
+        """One period of codes, and the result of repeating it to `sizes`, both channels-last.
+
+        While most results saturate and so hide faults, another follows with codes nearer the zero point.
+        """
         product, device = self._product, self._product.weight.device
         periods = [_PERIOD, *(_PERIOD * step for _, step, _, _ in self._axes)]
         places = [torch.arange(n, device=device) % p for n, p in zip([_PERIOD, *sizes], periods, strict=True)]
-        tile, zero_point = (*periods, product.weight.shape[1] * self._groups), product.input.zero_point
+        shape, zero_point = (*periods, product.weight.shape[1] * self._groups), product.input.zero_point
         generator = torch.Generator().manual_seed(0)
         for spread in (255, 32, 4):
             low, high = max(0, zero_point - spread), min(255, zero_point + spread)
-            x = torch.randint(low, high + 1, tile, dtype=torch.uint8, device=device, generator=generator)
-            x = _spread(x, places)
-            y = self._sums(x).mul_(multipliers(product, self._output))
+            tile = torch.randint(low, high + 1, shape, dtype=torch.uint8, device=device, generator=generator)
+            y = self._sums(_spread(tile, places)).mul_(multipliers(product, self._output))
             if self._output is None:
-                yield x, y.float()
+                yield tile, y.float()
                 return
             y = y.round_().add_(self._output.zero_point).clamp_(0, 255)
-            yield x, y.byte()
+            yield tile, y.byte()
             if 4 * int(((y > 0) & (y < 255)).sum()) >= y.numel():
                 return
 
