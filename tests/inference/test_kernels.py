@@ -145,6 +145,8 @@ class MockBackend:
     def __init__(self, faults, calls, name, output, product, shape):
         self.name, self.product, self.fault, self.calls = name, product, faults.get(name), calls
         self.exact = ReferenceKernel(product, output)
+        if self.fault == "cannot pack":
+            raise RuntimeError("could not create a primitive descriptor")
 
     def __call__(self, x):
         self.calls.append((self.product, tuple(x.shape)))
@@ -234,6 +236,12 @@ def test_a_faulty_backend_is_replaced_and_named(mock_backends, fault, float_outp
     kernel = engines.select_kernel("onednn", product, output, tuple(x.shape))
     assert (kernel.name, kernel.integer) == (name, len(faulty) == 1)
     assert_exact(kernel, product, output, x)
+
+
+def test_a_backend_that_cannot_pack_is_replaced(mock_backends):
+    mock_backends(onednn="cannot pack")
+    kernel = engines.select_kernel("onednn", *layer(conv(), (8, 4, 3, 3)), (1, 4, 6, 6))
+    assert kernel.name == "fbgemm (a backend cannot pack it on this CPU)"
 
 
 def test_a_fault_shows_even_where_random_codes_would_saturate_the_output(mock_backends):

@@ -42,8 +42,6 @@ class Verified:
         # `shape` may be a guess, so a long product waits for the input that really has it.
         if product.weight.numel() * shape[0] * math.prod(shape[2:]) < 2**30 or not candidates:
             self._choose(shape, warn=False)
-        else:
-            self._candidates[0]()
 
     @property
     def name(self) -> str:
@@ -59,7 +57,11 @@ class Verified:
     def _choose(self, shape: Shape, warn: bool) -> Kernel:
         faults: list[str] = []
         for pack in self._candidates:
-            kernel = pack()
+            try:
+                kernel = pack()
+            except RuntimeError:  # as when oneDNN finds no implementation
+                faults.append("a backend cannot pack it on this CPU")
+                continue
             if self._probes.passes(kernel, shape):
                 name = f"{kernel.name} ({'; '.join(faults)})" if faults else kernel.name
                 break
@@ -105,7 +107,8 @@ class _Probes:
     def passes(self, kernel: Kernel, shape: Shape) -> bool:
         device, output_shape = self._product.weight.device, self._output_shape(shape)
         images = torch.arange(shape[0], device=device) % _PERIOD
-        small, inputs, outputs = [], [images], [images]
+        # A matrix always gets a whole period, so that one pass over its weight serves every row count.
+        small, inputs, outputs = [min(shape[0], _PERIOD) if self._axes else _PERIOD], [images], [images]
         for size, length, (_, step, pad, _) in zip(shape[2:], output_shape[2:], self._axes, strict=True):
             border = math.ceil(pad / step)
             dropped = max(0, (length - 2 * border) // _PERIOD - 1)
@@ -114,13 +117,13 @@ class _Probes:
             inputs.append(torch.arange(size, device=device) % (_PERIOD * step))
             outputs.append(places - ((places - border) // _PERIOD).clamp(0, dropped) * _PERIOD)
         sizes, samples = self._last
-        if not samples or sizes != tuple(small):
+        if sizes != tuple(small):
             _, samples = self._last = tuple(small), list(self._samples(small))
         for tile, y in samples:
             x = _spread(tile, inputs).movedim(-1, 1)
             try:
                 got = kernel(x)
-            except RuntimeError:  # as when oneDNN finds no implementation
+            except RuntimeError:
                 return False
             if got.shape != output_shape or not self._close(got.movedim(1, -1), _spread(y, outputs)):
                 return False
@@ -141,7 +144,7 @@ class _Probes:
         """
         product, device = self._product, self._product.weight.device
         periods = [_PERIOD, *(_PERIOD * step for _, step, _, _ in self._axes)]
-        places = [torch.arange(n, device=device) % p for n, p in zip([_PERIOD, *sizes], periods, strict=True)]
+        places = [torch.arange(n, device=device) % p for n, p in zip(sizes, periods, strict=True)]
         shape, zero_point = (*periods, product.weight.shape[1] * self._groups), product.input.zero_point
         generator = torch.Generator().manual_seed(0)
         for spread in (255, 32, 4):
