@@ -24,10 +24,6 @@ _NAMES = {
     "sigmoid": "sigmoid hardsigmoid",
     "tanh": "tanh",
     "layer_norm": "layer_norm rms_norm",
-    "product": "linear matmul rmatmul mm bmm addmm baddbmm einsum tensordot bilinear "
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
-    "scaled_dot_product_attention multi_head_attention_forward "
-    "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell",
     "metadata": "shape size dim ndim numel len dtype device layout is_floating_point requires_grad grad_fn "
     "is_cuda is_cpu is_meta is_nested is_sparse is_quantized is_inference version "
     "register_hook base",

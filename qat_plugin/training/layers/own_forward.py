@@ -1,6 +1,7 @@
 """Layers whose own code does the multiplying: it runs as it is, on quantized weights and input."""
 
 import inspect
+import warnings
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,19 +10,20 @@ from qat_plugin.training.layers.base import Layer, float_class
 from qat_plugin.training.slots import Slot
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
-_registered: dict[type[nn.Module], Slot] = {
-    nn.Linear: Slot(),
-    nn.Bilinear: Slot(input_axis=None),
-    nn.Embedding: Slot(input_axis=None),
-    nn.EmbeddingBag: Slot(input_axis=None),
+_STOCK: dict[type[nn.Module], list[Slot]] = {
+    nn.Linear: [Slot()],
+    nn.Bilinear: [Slot(input_axis=None)],
+    nn.Embedding: [Slot(input_axis=None)],
+    nn.EmbeddingBag: [Slot(input_axis=None)],
 }
+_registered: dict[type[nn.Module], dict[str, int]] = {}  # weights with their channel axes, latest first
 
 
 def register_layer(cls: type[nn.Module], weight: str = "weight", channel_axis: int = 0) -> type[nn.Module]:
     """Declare a layer of your own, before `prepare`, `fit` or any load. Returns `cls`.
 
     Its forward gets the weight and the first argument quantized. Converted, it keeps the weight packed and
-    computes in float.
+    computes in float. Call this once for each weight of a layer that has several.
 
     Args:
         weight: The attribute that holds the weight, of two dimensions or more.
@@ -29,7 +31,8 @@ def register_layer(cls: type[nn.Module], weight: str = "weight", channel_axis: i
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register_layer got {cls!r}; give a subclass of torch.nn.Module, not an instance.")
-    _registered[cls] = Slot(weight=weight, channel_axis=channel_axis)
+    others = {name: axis for name, axis in _registered.get(cls, {}).items() if name != weight}
+    _registered[cls] = {weight: channel_axis, **others}
     return cls
 
 
@@ -40,7 +43,7 @@ class OwnForward(Layer):
 
     @classmethod
     def accepts(cls, module: nn.Module) -> bool:
-        return isinstance(module, (_CONVOLUTIONS, *_registered))
+        return isinstance(module, (_CONVOLUTIONS, *_STOCK, *_registered))
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
@@ -65,9 +68,11 @@ class OwnForward(Layer):
         return None
 
     def slots(self: Any) -> list[Slot]:
-        registered = next((_registered[cls] for cls in type(self).__mro__ if cls in _registered), None)
-        if registered is not None:
-            return [registered]
+        for cls in type(self).__mro__:
+            if cls in _registered:
+                return _registered_slots(self, _registered[cls])
+            if cls in _STOCK:
+                return _STOCK[cls]
         return [Slot(input_axis=-len(self.kernel_size) - 1, groups=self.groups, transposed=self.transposed)]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +87,8 @@ class OwnForward(Layer):
                 for x in args[:1]
             ]
             weights = {unit.slot.weight: unit.slot.as_stored(unit.weight(self)) for unit in units}
+            if (context := self._qat.context) is not None and context.recorder is not None:
+                context.recorder.products.follow({unit: weights[unit.slot.weight] for unit in units})
             return self.forward_with(weights, (*first, *args[1:]), kwargs)
 
         return units[0].run(compute, args[:1])
@@ -103,6 +110,25 @@ class OwnForward(Layer):
         }
         vars(twin).update({**vars(self), **derived, **weights})
         return twin
+
+
+def may_be_unstored(kind: type[Layer] | None, slot: Slot) -> bool:
+    """Older files quantize only the latest of a layer's registered weights. The others then stay float."""
+    return kind is OwnForward and slot.key != "weight"
+
+
+def _registered_slots(layer: nn.Module, axes: dict[str, int]) -> list[Slot]:
+    """The latest weight has the key "weight", as in stored models. Its unit quantizes the input for all."""
+    (latest, axis), *others = axes.items()
+    slots = [Slot(weight=latest, channel_axis=axis)]
+    for name, axis in others:
+        if getattr(layer, name, None) is None:  # the later call may have been its correction
+            warnings.warn(f"register_layer named {name!r}, which {type(layer).__name__} lacks.", stacklevel=2)
+        else:
+            slots.append(
+                Slot("weight_" if name == "weight" else name, name, input_axis=None, channel_axis=axis)
+            )
+    return slots
 
 
 class Recurrent(OwnForward):
