@@ -20,7 +20,8 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
     context: Context = tree.context_of(model)
     modules = tree.named_modules(model)
     borrowed = {name: reader for record in records for name, reader in record.borrowed.items()}
-    for name, layer, _ in list(tree.units(model)):
+    before = {name: layer for name, layer, _ in tree.units(model)}
+    for name, layer in before.items():
         if name in borrowed:
             reader = repr(borrowed[name]) if borrowed[name] else "the model"
             leave_float(layer, f"{reader} computes with its weight directly")
@@ -46,6 +47,10 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
         for sample in samples.get(name, ()):
             site.quantizer.observe(sample, site.bounds)
     context.float_products = dict(sum((record.float_products for record in records), Counter[str]()))
+    names = tree.names_of(model)
+    for name, layer in before.items():
+        if not tree.attach(layer).units:  # left float just now
+            context.float_products[f"{names[layer]}:{name.rpartition('.')[2]}"] = multiply_adds[name]
     context.planned = True
     context.generation += 1
 

@@ -14,10 +14,11 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from qat_plugin.config.rules import lineage
-from qat_plugin.training import multiply_adds, op_kinds
+from qat_plugin.training import op_kinds
 from qat_plugin.training.borrowing import Borrowing
 from qat_plugin.training.folding import is_foldable
 from qat_plugin.training.hooks import around_calls
+from qat_plugin.training.multiply_adds import ProductCounter
 from qat_plugin.training.observers import thin
 from qat_plugin.training.tree import attachment, context_of, named_modules, units
 
@@ -61,16 +62,16 @@ class Recorder(TorchFunctionMode):
         self._hidden = 0
         self._names = {unit: name for name, _, unit in units(model)}
         self._borrowing = Borrowing(model, self.record.borrowed)
-        self._hidden_products: list[int] = []  # their multiply-adds, since a layer began
+        self.products = ProductCounter(
+            model, self.record.multiply_adds, self.record.float_products, self._place_of
+        )
         self._modules = named_modules(model)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self._hide() as visible:  # backward() gets here too, and may run modules again
-            result = func(*args, **kwargs)
+            result = self.products.call(func, args, kwargs)
             kind = op_kinds.kind_of(func, args, kwargs)
-            if kind == "product":
-                self._note_product(op_kinds.name_of(func), args, _floats((args, kwargs)), result, visible)
             if visible and kind != "metadata":
                 self._note_op(func, kind, args, kwargs, result)
         return result
@@ -78,16 +79,12 @@ class Recorder(TorchFunctionMode):
     def layer(self, unit: Any, run: Callable[[], Any], x: Any) -> Any:
         """Run a unit, and note it as one node."""
         with self._hide() as visible:
-            begin = len(self._hidden_products)
-            result = run()
+            result = self.products.run_unit(unit, run)
             if visible and unit in self._names:
                 name, outputs = self._names[unit], _floats(result)
                 first = bool(outputs) and outputs[0].ndim + (unit.slot.input_axis or 0) == 1
                 self._borrowing.note_data(self._where, _floats(x))
                 self._add("layer", _floats(x), outputs, name=name, channels_first=first)
-                # Before a unit's own product come those that make its weight, which deployment does not run.
-                products = self._hidden_products[begin:]
-                self.record.multiply_adds[name] += sum(products[-1:] if unit.slot.op else products)
         return result
 
     def watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
@@ -112,12 +109,8 @@ class Recorder(TorchFunctionMode):
     def _where(self) -> str:
         return self._stack[-1][0] if self._stack else ""
 
-    def _note_product(self, name: str, args: Any, tensors: list[Tensor], result: Any, visible: bool) -> None:
-        count = sum(multiply_adds.count(name, args, tensors, output) for output in _floats(result)[:1])
-        if not visible:
-            self._hidden_products.append(count)
-        elif self._stack or any(t in self._values for t in tensors):
-            self.record.float_products[f"{self._where}:{name}"] += count
+    def _place_of(self, tensors: list[Tensor]) -> str | None:
+        return self._where if self._stack or any(t in self._values for t in tensors) else None
 
     def _note_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         name, module, tensors = op_kinds.name_of(func), self._modules[self._where], _floats((args, kwargs))
@@ -197,6 +190,7 @@ def recording(model: nn.Module) -> Iterator[Recorder]:
             if scripted.isdisjoint(lineage(name)):
                 recorder.watch(name, module, stack)
         stack.enter_context(eagerly())
+        stack.enter_context(recorder.products.counting())
         stack.enter_context(recorder)
         context.recorder = recorder
         stack.callback(setattr, context, "recorder", None)
