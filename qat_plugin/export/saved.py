@@ -23,6 +23,7 @@ from qat_plugin.training import tree
 from qat_plugin.training.compatibility import check_version, damage_reported
 from qat_plugin.training.folding import is_foldable
 from qat_plugin.training.layers import kind_of
+from qat_plugin.training.layers.own_forward import may_be_unstored
 from qat_plugin.training.slots import Slot
 from qat_plugin.training.swapping import evaluating
 
@@ -171,6 +172,7 @@ class _Loader:
             layer = self._module(name)
             kind = kind_of(layer)
             slots = {slot.key: slot for slot in kind.slots(layer)} if kind else {}
+            slots = {key: it for key, it in slots.items() if key in entries or not may_be_unstored(kind, it)}
             if slots.keys() != entries.keys():
                 raise _misfit(
                     f"{name!r} is a quantized layer in the file, and a {type(layer).__name__} in the model"

@@ -9,6 +9,7 @@ from torch import nn
 from qat_plugin.config.specs import Scheme, spec_from_data, spec_to_data
 from qat_plugin.training import tree
 from qat_plugin.training.layers import kind_of
+from qat_plugin.training.layers.own_forward import may_be_unstored
 from qat_plugin.training.swapping import Choice
 
 Snapshot = dict[str, Any]
@@ -56,6 +57,8 @@ def check_fits(model: nn.Module, snapshot: Snapshot) -> None:
             )
         for slot in kind.slots(layer):
             unit = tree.unit_name(name, slot.key)
+            if unit not in snapshot["units"] and may_be_unstored(kind, slot):
+                continue
             shape, saved = slot.shape(layer), tuple(snapshot["units"][unit]["shape"])
             if shape != saved:
                 raise ValueError(

@@ -162,7 +162,10 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
         bounds = entry["bounds"]
         return Site(shared[owner], entry["follows"], None if bounds is None else (bounds[0], bounds[1]))
 
-    for name, _, unit in tree.units(model):
+    for name, layer, unit in list(tree.units(model)):
+        if name not in snapshot["units"]:  # `check_fits` allows that of some registered weights
+            del tree.attach(layer).units[unit.slot.key]
+            continue
         entry = snapshot["units"][name]
         unit.norm = None if entry["norm"] is None else modules[entry["norm"]]
         unit.fused, unit.feeds_codes, unit.multiply_adds = (
