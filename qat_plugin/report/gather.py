@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 
-import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.rules import lineage
+from qat_plugin.numerics.channels import worst_channel
 from qat_plugin.report.errors import sqnr_db
+from qat_plugin.report.findings import Agreement, Culprit, LayerReport, TensorReport, some_of
 from qat_plugin.report.history import History
 from qat_plugin.report.plan import coverage, describe_format, describe_input
-from qat_plugin.report.replay import Precision, Replay, squared_error
-from qat_plugin.report.report import Agreement, Culprit, LayerReport, Report, TensorReport
+from qat_plugin.report.replay import Precision, Replay, powers, relative_error
+from qat_plugin.report.report import Report
+from qat_plugin.report.scores import ClassAxes
 from qat_plugin.report.tally import Tally, tally_weight
 from qat_plugin.training import tree
 from qat_plugin.training.calls import Call, aside
@@ -43,6 +45,7 @@ def make_report(
     sample: Sequence[Call] = (),
     history: History | None = None,
     precision: Precision = nullcontext,
+    class_axes: ClassAxes | None = None,
 ) -> Report:
     """Under FSDP every rank must call this together."""
     engine, history = tree.attach(converted).engine or "", history or History()
@@ -63,26 +66,31 @@ def make_report(
             if unit.weight_quantizer is not None:
                 tallies[unit.weight_quantizer] = tally_weight(layer, unit)
     with measuring("activations, agreement and the layers that hurt most"):
-        replay = Replay(prepared, sample, precision)
+        replay = Replay(prepared, sample, precision, class_axes or {})
+        if replay.unseen_layers:
+            gaps.append(f"the harm done after a selection by value: {some_of(tuple(replay.unseen_layers))}")
         activations, outputs = replay.tally_activations()
         tallies |= activations
         with measuring("the layers that hurt most"):
-            against_float = _agreement(replay.floats, outputs)
+            against_float = _agreement(replay, replay.floats, outputs)
             shortlist = _shortlist(replay, tallies, gaps)
-            culprits = _culprits(replay, shortlist, float(squared_error(replay.floats, outputs)))
+            culprits = _culprits(replay, shortlist, float(relative_error(replay.floats, outputs)))
         with measuring("agreement of the integer model"):
             if engine == "onnxruntime":
                 raise ValueError("this engine would first have to export a graph; export_onnx measures it")
-            against_integer = _agreement(outputs, replay.integer_outputs(converted))
+            against_integer = _agreement(replay, outputs, replay.integer_outputs(converted))
 
     curves = history.curves()
 
     def describe(format: str, quantizer: Quantizer | None) -> TensorReport:
         curve = curves.get(quantizer.name, ()) if quantizer else ()
-        if quantizer is None or (tally := tallies.get(quantizer)) is None or not tally.values:
+        if quantizer is None or (tally := tallies.get(quantizer)) is None:
             return TensorReport(format, None, None, (), curve)
+        worst = min(tally.channels, key=lambda it: it.sqnr_db, default=None)
+        if not tally.values:
+            return TensorReport(format, None, None, (), curve, worst)
         return TensorReport(
-            format, tally.sqnr_db, tally.clipped / tally.values, tuple(tally.counts.tolist()), curve
+            format, tally.sqnr_db, tally.clipped / tally.values, tuple(tally.counts.tolist()), curve, worst
         )
 
     layers = []
@@ -111,6 +119,7 @@ def make_report(
         phases=history.phases,
         coverage=coverage(prepared),
         not_measured=tuple(gaps),
+        compared=tuple(dict.fromkeys(it.label for it in replay.compared)) if replay else (),
     )
 
 
@@ -118,15 +127,19 @@ def _bytes(module: nn.Module) -> int:
     return sum(t.numel() * t.element_size() for t in chain(module.parameters(), module.buffers()))
 
 
-def _agreement(expected: list[Tensor], actual: list[Tensor]) -> Agreement:
-    decibels = sqnr_db(sum(float(t.square().sum()) for t in expected), float(squared_error(expected, actual)))
-    pairs = zip(expected, actual, strict=True)
-    same = [
-        (a.argmax(-1) == b.argmax(-1)).flatten() for a, b in pairs if a.ndim in (2, 3) and a.shape[-1] > 1
-    ]
-    # Outputs of several widths come from several children, and cannot all be class scores.
-    matches = torch.cat(same) if same and len({t.shape[-1] for t in expected}) == 1 else torch.empty(0)
-    return Agreement(decibels, int(matches.sum()) / len(matches) if len(matches) else None, len(matches))
+def _agreement(replay: Replay, expected: list[Tensor], actual: list[Tensor]) -> Agreement:
+    signals, noises = powers(expected, actual)
+    decibels = min(map(sqnr_db, signals.tolist(), noises.tolist()))
+    same = predictions = 0
+    channels = []
+    for it, a, b in zip(replay.compared, expected, actual, strict=True):
+        if it.class_axis is not None:
+            matches = a.argmax(it.class_axis) == b.argmax(it.class_axis)
+            same, predictions = same + int(matches.sum()), predictions + matches.numel()
+        if channel := worst_channel(a, b):
+            channels.append((channel, it.label))
+    worst = min(channels, key=lambda it: it[0].sqnr_db, default=(None, None))
+    return Agreement(decibels, same / predictions if predictions else None, predictions, *worst)
 
 
 def _shortlist(replay: Replay, tallies: dict[Quantizer, Tally], gaps: list[str]) -> list[str]:

@@ -4,13 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
+from qat_plugin.report.findings import Findings, TensorReport
 from qat_plugin.report.history import Curve
 from qat_plugin.report.tally import INSIDE, OUTSIDE
-
-if TYPE_CHECKING:
-    from qat_plugin.report.report import Report, TensorReport
 
 Phases = dict[str, tuple[int, int]]
 _WIDTH, _HEIGHT = 120, 36
@@ -18,7 +15,7 @@ _POOR_DB = 10
 _SHORT_LIST = 8
 
 
-def document(report: "Report") -> str:
+def document(report: Findings) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="color-scheme" content="light dark">'
         '<meta name="viewport" content="width=device-width"><title>Quantization report</title>'
@@ -26,7 +23,7 @@ def document(report: "Report") -> str:
     )
 
 
-def fragment(report: "Report") -> str:
+def fragment(report: Findings) -> str:
     """Its styles reach only its own elements, and it takes its text's colour from the page around it."""
     style = files("qat_plugin.report").joinpath("page.css").read_text(encoding="utf-8")
     parts = ["<h1>Quantization report</h1>", _culprits(report), "<h2>The integer model</h2><dl>"]
@@ -38,7 +35,7 @@ def fragment(report: "Report") -> str:
     return f'<div class="qat-report"><style>{style}</style>{"".join(parts)}</div>'
 
 
-def _culprits(report: "Report") -> str:
+def _culprits(report: Findings) -> str:
     heading = "<h2>Layers that hurt most</h2>"
     if not report.culprits:
         found = (
@@ -60,7 +57,7 @@ def _culprits(report: "Report") -> str:
     )
 
 
-def _floats(report: "Report") -> str:
+def _floats(report: Findings) -> str:
     *lines, total = map(escape, str(report.coverage).splitlines())
     items = f"<ul>{''.join(f'<li>{line}</li>' for line in lines)}</ul>"
     if len(lines) > _SHORT_LIST:
@@ -80,7 +77,7 @@ def _legend(phases: Phases) -> str:
     )
 
 
-def _layers(report: "Report") -> str:
+def _layers(report: Findings) -> str:
     rows = (
         [
             f"{_name(it.name)}<small>{escape(it.kernel)}</small><small>{it.bytes:,} bytes</small>",
@@ -105,15 +102,22 @@ def _name(name: str) -> str:
     return f"<code>{escape(name or '(model)')}</code>"
 
 
-def _cells(tensor: "TensorReport", phases: Phases) -> list[str]:
+def _cells(tensor: TensorReport, phases: Phases) -> list[str]:
     format, sqnr, clipped = map(escape, tensor.cells())
-    poor = ' class="poor"' if tensor.sqnr_db is not None and tensor.sqnr_db < _POOR_DB else ""
-    measured = sqnr and f"<b{poor}>{sqnr}</b><small>{clipped} clipped</small>"
+    poor = tensor.sqnr_db is not None and tensor.sqnr_db < _POOR_DB
+    measured = sqnr and f"{_bold(sqnr, poor)}<small>{clipped} clipped</small>"
+    if channel := tensor.worst_channel:
+        lost = channel.is_lost(math.inf if tensor.sqnr_db is None else tensor.sqnr_db)
+        measured += f"<small>at worst {_bold(str(channel), lost)}</small>"
     return [
         f"{measured}<small>{format}</small>",
         _histogram(tensor.histogram),
         _ranges(tensor.ranges, phases),
     ]
+
+
+def _bold(text: str, poor: bool) -> str:
+    return f'<b class="poor">{text}</b>' if poor else f"<b>{text}</b>"
 
 
 def _histogram(counts: Sequence[int]) -> str:

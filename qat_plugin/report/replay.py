@@ -1,20 +1,21 @@
 """Running one training batch again: in float, fake-quantized, with a layer left out, and in integers."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qat_plugin.report.scores import ClassAxes, class_axis, float_outputs
+from qat_plugin.report.selection import LayerCall, Selections, layer_names, layer_outputs
 from qat_plugin.report.tally import Tally
 from qat_plugin.training import tree
-from qat_plugin.training.calls import Call, aside, main_output
+from qat_plugin.training.calls import Call, aside
 from qat_plugin.training.placement import sites
 from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
 from qat_plugin.training.unit import FakeQuantUnit
@@ -23,12 +24,24 @@ Precision = Callable[[], AbstractContextManager[Any]]
 # Work is counted and not timed, so that every rank and every rerun makes the same passes.
 _MULTIPLY_ADDS_A_PASS = 4e9
 _FEWEST_TOKENS = 32
+_MASK = 1e4  # a value this far below zero in both versions of a model is a mask's fill
+
+
+class Compared(NamedTuple):
+    """A tensor that every version of the model computes."""
+
+    label: str
+    source: int | LayerCall  # a position among the batch's calls, or a layer's call
+    path: str  # within what that returns
+    class_axis: int | None = None
 
 
 class Replay:
     """Making one runs the batch in float, and raises if that cannot be done."""
 
-    def __init__(self, model: nn.Module, sample: Sequence[Call], precision: Precision) -> None:
+    def __init__(
+        self, model: nn.Module, sample: Sequence[Call], precision: Precision, axes: ClassAxes
+    ) -> None:
         if not sample:
             raise ValueError("this fit ran no training batch through the model")
         self.model = model
@@ -40,6 +53,7 @@ class Replay:
         for attempt in (*attempts, last):
             self.calls, self.precision = attempt
             try:
+                self.compared, self.unseen_layers = self._choose(axes)
                 self.floats = self.outputs(quantize=False)
                 break
             except Exception:
@@ -58,12 +72,13 @@ class Replay:
         """Also return the fake-quantized model's outputs."""
         tallies: dict[Quantizer, Tally] = {}
         bounds = {site.quantizer: site.bounds for _, site in sites(self.model) if site.bounds}
+        on_outputs = {site.quantizer for name, site in sites(self.model) if name.endswith(":output")}
 
         def probe(quantizer: Quantizer, x: Tensor, result: Tensor, *qparams: Any) -> None:
             if isinstance(quantizer, ActivationQuantizer) and x.numel():
                 # What the ReLU after a quantizer would cut off anyway is not lost.
                 kept = x.clamp(*bounds[quantizer]) if quantizer in bounds else x
-                tallies.setdefault(quantizer, Tally(quantizer)).add(kept, *qparams)
+                tallies.setdefault(quantizer, Tally(quantizer, quantizer in on_outputs)).add(kept, *qparams)
 
         return tallies, self.outputs(probe=probe)
 
@@ -78,7 +93,7 @@ class Replay:
             for unit in units:
                 stack.callback(vars(unit).update, weight_quantizer=unit.weight_quantizer, input=unit.input)
                 unit.weight_quantizer = unit.input = None
-            return float(squared_error(self.floats, self.outputs()))
+            return float(relative_error(self.floats, self.outputs()))
 
     def estimate_errors(self, quantizers: set[Quantizer]) -> dict[Quantizer, float]:
         """Split the output's squared error among quantizers, with one backward pass.
@@ -93,30 +108,71 @@ class Replay:
                 seen.append((quantizer, before, result.detach(), get_gradient_edge(result.requires_grad_())))
 
         with aside(self.model, probe=probe), torch.enable_grad():
-            error = squared_error(self.floats, self._run(self.model))
+            error = relative_error(self.floats, self._run(self.model))
             gradients = torch.autograd.grad(error / 2, [edge for *_, edge in seen], allow_unused=True)
         errors: Any = Counter()
         for (quantizer, before, after, _), gradient in zip(seen, gradients, strict=False):
             errors[quantizer] += 0 if gradient is None else float((after - before).mul_(gradient).sum())
         return errors
 
-    def _run(self, model: nn.Module) -> list[Tensor]:
+    def _choose(self, axes: ClassAxes) -> tuple[list[Compared], list[str]]:
+        """The tensors to compare, and the layers that come too late for them."""
+        seen, layers = Selections(), set(layer_names(self.model))
+        with aside(self.model, quantize=False), layer_outputs(self.model, layers, seen.note_layer), seen:
+            returned = self._returned(self.model)
+        compared, covered, selected = [], set[LayerCall](), False
+        for index, (call, outputs) in enumerate(zip(self.calls, returned, strict=True)):
+            for position, (path, tensor) in enumerate(outputs.items()):
+                origin = seen.origin(tensor)
+                selected |= origin is not None and origin.selected
+                if origin is not None and not origin.selected:
+                    label = f"output{path}" + (f" of {call.name}" if call.name else "")
+                    axis = class_axis(axes, (call.name, position), path, tensor)
+                    compared.append(Compared(label, index, path, axis))
+                    covered |= origin.layers
+        if compared and not selected:
+            return compared, []
+        for source, paths in seen.last_layers.items():
+            label = f"{source[0] or 'the model'} before any selection"
+            compared += [Compared(label, source, path) for path in paths if source not in covered]
+        return compared, sorted(seen.late_layers)
+
+    def _returned(self, model: nn.Module) -> list[dict[str, Tensor]]:
         device = next(model.parameters(), torch.empty(0)).device
         with self.precision():
-            outputs = [main_output(call.to(device).on(model)) for call in self.calls]
-        # Masked logits are -inf in every version of the model.
-        return [t.float().cpu().nan_to_num(math.nan, 0, 0) for t in outputs if t is not None]
+            return [float_outputs(call.to(device).on(model)) for call in self.calls]
+
+    def _run(self, model: nn.Module) -> list[Tensor]:
+        found: dict[int | LayerCall, dict[str, Tensor]] = {}
+
+        def keep(source: int | LayerCall, output: Any) -> None:
+            found[source] = {path: tensor.clone() for path, tensor in float_outputs(output).items()}
+
+        layers = {it.source[0] for it in self.compared if isinstance(it.source, tuple)}
+        with layer_outputs(model, layers, keep):
+            found.update(enumerate(self._returned(model)))
+        if any(it.path not in found.get(it.source, ()) for it in self.compared):
+            raise ValueError("which tensors the model computes depends on their values")
+        return [found[it.source][it.path].cpu().float() for it in self.compared]
 
 
-def squared_error(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:
+def powers(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The power of each tensor, and that of its error."""
     if not expected:
-        raise ValueError("the model returns no float tensor beyond a scalar")
+        raise ValueError("no layer computes a float tensor that can be compared")
     if [t.shape for t in expected] != [t.shape for t in actual]:
         raise ValueError("the shape of the output depends on its values")
-    error = torch.stack([(a - b).square().sum() for a, b in zip(expected, actual, strict=True)]).sum()
-    if not error.isfinite():
+    pairs = [(a, b, (a <= -_MASK) & (a == b) | a.isinf()) for a, b in zip(expected, actual, strict=True)]
+    noise = torch.stack([(a - b).masked_fill(mask, 0).double().square().sum() for a, b, mask in pairs])
+    if not noise.isfinite().all():
         raise ValueError("the output holds NaN")
-    return error
+    return torch.stack([a.masked_fill(mask, 0).double().square().sum() for a, _, mask in pairs]), noise
+
+
+def relative_error(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:
+    """Each tensor's error counts against its own power, so that boxes in pixels do not drown scores."""
+    signal, noise = powers(expected, actual)
+    return (noise / signal.where(signal > 0, 1)).sum()
 
 
 def _tensors(call: Call) -> list[Tensor]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.numerics.arithmetic import clipped
+from qat_plugin.numerics.channels import Channel, worst_channel
 from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.report.errors import sqnr_db
 from qat_plugin.training.observers import SAMPLE_SIZE, thin
@@ -15,8 +16,9 @@ INSIDE, OUTSIDE = 32, 8
 
 
 class Tally:
-    def __init__(self, quantizer: Quantizer) -> None:
-        self.quantizer = quantizer
+    def __init__(self, quantizer: Quantizer, by_channel: bool = False) -> None:
+        self.quantizer, self.by_channel = quantizer, by_channel
+        self.channels: list[Channel] = []  # the worst of each tensor
         self.signal = self.noise = 0.0
         self.counts = torch.zeros(INSIDE + 2 * OUTSIDE, dtype=torch.int64)
         self.values = self.clipped = 0
@@ -27,7 +29,10 @@ class Tally:
 
     def add(self, x: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
         codes, tiling, x = self.quantizer.codes, self.quantizer.tiling, x.float()
-        noise = (fake_quantize(x, scale, zero_point, codes, tiling) - x).square_().sum()
+        result = fake_quantize(x, scale, zero_point, codes, tiling)
+        if self.by_channel and (channel := worst_channel(x, result)):
+            self.channels.append(channel)
+        noise = (result - x).square_().sum()
         # A later reader of a shared quantizer gets values that are on its grid already.
         if not noise.isfinite() or (self.values and not noise):
             return

@@ -30,6 +30,7 @@ from qat_plugin.training.ranges import Ranges
 from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
 
 MARKUP = "<img src=x onerror=alert(1)>[0]"
+CLASSES = {("", 0): (1, 4)}  # what a fit learns of `Net` from its loss
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,7 @@ def seeded():
 
 def report_of(model, x, scheme="w8a8", **options):
     calibrate(prepare(model, scheme, **options), [x])
-    return make_report(model, convert(model), [Call("", (x,), {})])
+    return make_report(model, convert(model), [Call("", (x,), {})], class_axes=CLASSES)
 
 
 def mlp(weak="5"):
@@ -140,7 +141,9 @@ def test_agreement_is_that_of_the_three_models():
     assert report.fake_quant_against_float.top1 == (floats.argmax(1) == model(x).argmax(1)).float().mean()
     broken = convert(model)
     broken.head.bias += torch.tensor([0.0, 5, 0, 0])
-    agreement = make_report(model, broken, [Call("", (x,), {})]).integer_against_fake_quant
+    agreement = make_report(
+        model, broken, [Call("", (x,), {})], class_axes=CLASSES
+    ).integer_against_fake_quant
     assert agreement.sqnr_db == pytest.approx(sqnr(model(x), broken(x)), abs=0.01)
     assert agreement.top1 == (model(x).argmax(1) == 1).float().mean() < 1
 
