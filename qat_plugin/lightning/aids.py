@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
 from qat_plugin.lightning import distributed, norms
+from qat_plugin.report.scores import ClassAxes, find_class_axes
 from qat_plugin.training import tree
 from qat_plugin.training.accuracy import compensation, reestimation
 from qat_plugin.training.accuracy.distillation import Target, distillation_loss
@@ -78,6 +79,7 @@ class Aids:
         self._reestimates = norms.need_reestimating(self.module)
         self._keeps = False
         self.sample: list[Call] = []  # the calls of this fit's first batch with quantizers at work
+        self.class_axes: ClassAxes = {}  # of the outputs of those calls
 
     def start_batch(self, batch: ExitStack, batch_idx: int, steps_to_reestimate: float) -> None:
         quantizing = self.context.phase >= Phase.FAKE_QUANT
@@ -107,6 +109,8 @@ class Aids:
     def before_backward(self, loss: Tensor, loss_scale: Tensor | float) -> None:
         # Activation checkpointing calls modules again in backward.
         self._catcher.listening = False
+        if self._catcher.caught and not self.sample:
+            self.class_axes |= find_class_axes(loss, self._catcher.caught)
         if self._options.distill and self.context.phase >= Phase.FAKE_QUANT:
             with self.trainer.precision_plugin.forward_context():
                 extra = distillation_loss(

@@ -73,7 +73,8 @@ def finish(trainer: Trainer, dirpath: Dirpath, best: bool, run: Run | None) -> R
         Ranges(module).end_calibration()
         with weights_to_convert(trainer, best):
             converted = convert(module)
-            seen = (run.aids.sample, run.history, trainer.precision_plugin.forward_context) if run else ()
+            precision = trainer.precision_plugin.forward_context
+            seen = (run.aids.sample, run.history, precision, run.aids.class_axes) if run else ()
             results = Results(converted, make_report(module, converted, *seen))
         if trainer.is_global_zero and (dirpath is not None or not _is_smoke_test(trainer)):
             save_quantized(converted, directory)
