@@ -19,7 +19,7 @@ class OnnxCheck(NamedTuple):
 
     opset: int
     runtime: str  # "onnxruntime" or "onnx.reference"
-    sqnr_db: float  # of the output that agrees least with the PyTorch model's
+    sqnr_db: float  # of the output that agrees least with the PyTorch model's, or of a channel that is lost
 
 
 def export_onnx(
@@ -41,7 +41,8 @@ def export_onnx(
         dynamic_shapes: The sizes that may vary, as for `torch.onnx.export`: `({0: "batch"},)`.
         opset: By default the lowest from 18 on that holds the model's formats.
         quantized_io: Take and return integer codes, whose qparams are in the metadata. An output that has
-            no quantizer gets the range that it has for `example_inputs`, so pass a typical batch.
+            no quantizer gets the range that it has for `example_inputs`, so pass a typical batch. If that
+            range would erase some of its channels, it stays float, with a warning.
     """
     require("onnxscript", extra="onnx")
     from qat_plugin.export.onnx import running

@@ -1,6 +1,7 @@
 """Graph inputs and outputs as integer codes."""
 
 import json
+import warnings
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -10,8 +11,11 @@ from qat_plugin.export.onnx.editing import Editor, data_type
 from qat_plugin.export.onnx.lowering import static_qparams, to_codes
 from qat_plugin.export.onnx.marks import Marks, Static, container
 from qat_plugin.export.onnx.placement import quantize, quantizer_of, readers
+from qat_plugin.numerics.channels import WIPED_DB, worst_channel
+from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import qparams_from_range
+from qat_plugin.numerics.tiling import Tiling
 
 METADATA_KEY, VERSION = "qat_plugin.quantized_io", 1
 
@@ -21,17 +25,37 @@ def add_output_quantizers(graph: ir.Graph, marks: Marks, examples: Sequence[Tens
     for value, example in zip(list(graph.outputs), examples, strict=True):
         index = quantizer_of(value)
         if example.is_floating_point() and (index is None or marks[index].codes.is_float):
-            codes = get_format("uint8")
-            scale, zero_point = qparams_from_range(example.min(), example.max(), codes, symmetric=False)
-            assert zero_point is not None
-            quantize(value, marks.add(Static(codes, float(scale), int(zero_point))))
+            found = _quantizer_for(example)
+            if isinstance(found, Static):
+                quantize(value, marks.add(found))
+            else:
+                warnings.warn(
+                    f"quantized_io=True leaves the output {value.name!r} in float: {found}. For codes, "
+                    "return parts of unlike size, such as boxes and scores, as separate outputs, and apply "
+                    "masks outside the model.",
+                    stacklevel=4,
+                )
+
+
+def _quantizer_for(example: Tensor) -> Static | str:
+    """uint8 over the example's range, or why that will not do."""
+    if not example.isfinite().all():
+        return "it holds inf or NaN"
+    codes, (low, high) = get_format("uint8"), example.aminmax()
+    scale, zero_point = qparams_from_range(low, high, codes, symmetric=False)
+    assert zero_point is not None
+    channel = worst_channel(example, fake_quantize(example, scale, zero_point, codes, Tiling()))
+    if channel is not None and channel.sqnr_db < WIPED_DB:
+        return f"one range from {low:.3g} to {high:.3g} would leave {channel}"
+    return Static(codes, float(scale), int(zero_point))
 
 
 def expose_codes(model: ir.Model, marks: Marks) -> dict[str, Static]:
     """Cut the graph at the quantizers next to its float inputs and outputs, and return them by name."""
     graph, found = model.graph, {}
     for position, value in enumerate(graph.outputs):
-        if (index := quantizer_of(value)) is not None and (node := value.producer()) is not None:
+        index, node = quantizer_of(value), value.producer()
+        if index is not None and node is not None and not marks[index].codes.is_float:
             codes = to_codes(Editor(model, node), node.inputs[0], marks[index], whole_bytes=True)[0]
             codes.name, value.name = value.name, f"{value.name}_float"
             codes.shape, codes.dtype = value.shape, data_type(_type_name(marks[index]))

@@ -17,6 +17,7 @@ from qat_plugin.export.onnx.graph import Graph
 from qat_plugin.export.onnx.tracing import tensors_in
 from qat_plugin.extras import require
 from qat_plugin.numerics.arithmetic import quantize
+from qat_plugin.numerics.channels import worst_channel
 from qat_plugin.numerics.tiling import Tiling
 
 # Runtimes round some ties the other way. Over a deep 8-bit net, that leaves 35 to 45 dB.
@@ -62,22 +63,25 @@ def run_example(graph: Graph, session: Any) -> list[Tensor]:
 
 
 def compare(graph: Graph, results: Sequence[Tensor], runtime: str) -> float:
-    """Return the worst output's signal-to-noise ratio in dB, and warn if it is a mismatch."""
-    ratios = {
-        value.name: _sqnr(expected, result)
-        for value, expected, result in zip(
-            graph.model.graph.outputs, tensors_in(graph.expected), results, strict=True
-        )
-    }
-    worst = min(ratios, key=lambda name: ratios[name])
-    if ratios[worst] < MATCH_DB:
+    """Return the worst output's SQNR in dB, or that of a channel that is lost. Warn of a mismatch."""
+    findings = []
+    outputs = zip(graph.model.graph.outputs, tensors_in(graph.expected), results, strict=True)
+    for value, expected, result in outputs:
+        decibels = _sqnr(expected, result)
+        findings.append((decibels, f"{value.name!r} agrees to only {decibels:.1f} dB"))
+        # Quiet channels of a sound graph agree less than the whole does, so their bar is lower.
+        channel = worst_channel(expected, result) if decibels >= MATCH_DB else None
+        if channel is not None and channel.is_lost(decibels):
+            findings.append((channel.sqnr_db, f"{value.name!r} agrees to only {channel}"))
+    decibels, finding = min(findings)
+    if decibels < MATCH_DB:
         warnings.warn(
-            f"The ONNX graph does not match the PyTorch model: in {runtime}, {worst!r} agrees to only "
-            f"{ratios[worst]:.1f} dB on the example input. Look for randomness or Python state in forward, "
-            "and for full-range 8-bit weights on an x86 CPU without VNNI.",
+            f"The ONNX graph does not match the PyTorch model: in {runtime}, {finding} on the example input. "
+            "Look for randomness or Python state in forward, and for full-range 8-bit weights on an x86 CPU "
+            "without VNNI.",
             stacklevel=3,
         )
-    return ratios[worst]
+    return decibels
 
 
 def _sqnr(expected: Tensor, result: Tensor) -> float:
