@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 _MOST_CALIBRATION_STEPS = 8
-# What "auto" stands for. It is a word, so that it stays what it is through a config file.
+# Where "auto" falls. It is a word, so that it stays what it is through a config file.
 _AUTO = {"freeze_bn": "60%", "freeze_qparams": "80%"}
 _MARK = re.compile(r"(\d+(?:\.\d+)?)\s*(ep|%)", re.IGNORECASE)
 
@@ -46,7 +46,9 @@ class Schedule:
 
     Args:
         start: Fake quantization. Calibration takes the few steps before, or the run's first ones.
-        freeze_bn: BatchNorm's running statistics stop moving. `"auto"` is 60%, or as the others allow.
+        freeze_bn: BatchNorm's running statistics stop moving. `"auto"` falls at 60%, or as the others
+            allow, and keeps the running average. With weights of 4 bits or fewer, any other value, `"60%"`
+            too, first estimates the statistics anew.
         freeze_qparams: Scales and zero points stop moving, those of weights too. `"auto"` is 80%.
     """
 

@@ -12,7 +12,7 @@ from qat_plugin.config.schedule import Phase
 from qat_plugin.lightning import distributed, norms
 from qat_plugin.training import tree
 from qat_plugin.training.accuracy import compensation, reestimation
-from qat_plugin.training.accuracy.distillation import Target, distillation_loss
+from qat_plugin.training.accuracy.distillation import Target, distill
 from qat_plugin.training.accuracy.equalization import equalize
 from qat_plugin.training.calls import Call, CallCatcher, aside
 from qat_plugin.training.context import Context
@@ -108,15 +108,12 @@ class Aids:
         # Activation checkpointing calls modules again in backward.
         self._catcher.listening = False
         if self._options.distill and self.context.phase >= Phase.FAKE_QUANT:
+            # Lightning runs backward on this very tensor, already scaled and divided for accumulation.
+            weight, caught = loss_scale / self.trainer.accumulate_grad_batches, self._catcher.caught
             with self.trainer.precision_plugin.forward_context():
-                extra = distillation_loss(
-                    self.module, self._teacher, self._catcher.caught, self._options.distill
-                )
-            self._catcher.caught = [(call, None) for call, _ in self._catcher.caught]
-            if extra is not None:
-                # Lightning runs backward on this very tensor, already scaled and divided for accumulation.
-                loss.add_(extra * loss_scale / self.trainer.accumulate_grad_batches)
-            elif self.context.first_time("no distillation"):
+                added = distill(self.module, self._teacher, caught, self._options.distill, loss, weight)
+            self._catcher.caught = [(call, None) for call, _ in caught]
+            if not added and self.context.first_time("no distillation"):
                 warnings.warn(
                     "distill has no effect: the model returned no float tensor with a gradient, other than "
                     "a scalar. Have it return its logits too.",

@@ -17,13 +17,14 @@ from qat_plugin.lightning.clock import Clock
 from qat_plugin.report.errors import read_errors
 from qat_plugin.report.history import History
 from qat_plugin.report.plan import describe_plan
-from qat_plugin.training import tree
+from qat_plugin.training import sharding, tree
 from qat_plugin.training.accuracy.flips import WINDOW, FlipTracker
 from qat_plugin.training.context import Context
 from qat_plugin.training.learned import ScaleOptimizer
 from qat_plugin.training.placement import apply_plan
 from qat_plugin.training.ranges import Ranges
 from qat_plugin.training.record import Recorder, eagerly, recording
+from qat_plugin.training.scale_gradients import ScaleGradients
 from qat_plugin.training.verify import Verifier
 
 
@@ -55,7 +56,7 @@ class Run:
         elif all(quantizer.dynamic for quantizer in self._ranges.activations):
             # With no range to find, one float step is enough: it records the data flow.
             self._clock.calibrate_in(1)
-        self._optimizer = ScaleOptimizer([])
+        self._optimizer, self.gradients = ScaleOptimizer([]), ScaleGradients(self.module)
         self._batch = ExitStack()  # undoes all that holds for one training batch only
         self._recorder: Recorder | None = None
         self._loss_scale: Tensor | float = 1.0
@@ -77,6 +78,7 @@ class Run:
         changed = self._entered != (phase, context.generation)
         if changed:
             self._enter(phase)
+        self.gradients.follow(trainer.optimizers)
         self._step = trainer.global_step
         self._logs = bool(trainer.loggers and (changed or self._steps_to_log() == 0))
         self._set(
@@ -85,7 +87,7 @@ class Run:
         if self._clock.freezes_norms and phase >= Phase.BN_FROZEN and not self._only_estimates_norms:
             norms.freeze(self._norms, self._batch)
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
-            self._loss_scale = scaler.scale(torch.ones((), device=self.module.device))
+            self._loss_scale = scaler.scale(torch.ones((), dtype=torch.float32, device=self.module.device))
         self.aids.start_batch(self._batch, batch_idx, self._clock.steps_to_reestimate())
         self.aids.watch_inputs(self._batch, self._clock.steps_to_start())
         if phase > Phase.FLOAT and not context.planned:
@@ -96,6 +98,7 @@ class Run:
 
     def before_backward(self, loss: Tensor) -> None:
         self.aids.before_backward(loss, self._loss_scale)
+        self.gradients.before_backward()
 
     def end_batch(self) -> None:
         self._batch.close()
@@ -133,7 +136,7 @@ class Run:
         context = self.context
         if Phase.FLOAT < context.phase < Phase.QPARAMS_FROZEN:
             if not self._only_estimates_norms:
-                self._optimizer.step(self._loss_scale)
+                self._optimizer.step(self._loss_scale, self.gradients.take())
             self._ranges.commit()
             self._follow_learned()
         if 0 < self._clock.steps_to_reestimate() <= self.trainer.global_step - self._step:
@@ -152,6 +155,7 @@ class Run:
     def stop(self) -> None:
         self._batch.close()
         self._fit.close()
+        self.gradients.stop()
         self._optimizer.stop()
         self._ranges.discard()
         self._ranges.warn_of_odd_batches()
@@ -161,6 +165,7 @@ class Run:
         self._ranges = Ranges(self.module, distributed.reducer(self.trainer, "MAX"))
         for quantizer in self._ranges.quantizers:
             quantizer.move(self.module.device)
+        sharding.note_param_dtypes(self.module)
         context.quantize = False
         if context.phase < Phase.BN_FROZEN <= phase:
             norms.share_statistics(self.trainer)
@@ -178,8 +183,10 @@ class Run:
         learning = Phase.FAKE_QUANT <= self.context.phase < Phase.QPARAMS_FROZEN
         wanted = [q for q in self._ranges.quantizers if q.learned and q.scale is not None] if learning else []
         if wanted != self._optimizer.quantizers or self._optimizer.is_stale:
+            self.gradients.stop()
             self._optimizer.stop()
             self._optimizer = ScaleOptimizer(wanted, distributed.reducer(self.trainer, "SUM"))
+            self.gradients = ScaleGradients(self.module, wanted)
 
     @property
     def _only_estimates_norms(self) -> bool:

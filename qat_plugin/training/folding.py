@@ -17,15 +17,15 @@ def is_foldable(module: nn.Module) -> bool:
     return (stock or timms) and module.running_mean is not None
 
 
-def norm_affine(norm: nn.Module) -> tuple[Tensor, Tensor]:
-    """Return the gain and shift that a BatchNorm applies in eval mode."""
+def norm_affine(norm: nn.Module, param_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    """Return the gain and shift that a BatchNorm applies in eval mode, its weight cast to `param_dtype`."""
     mean, variance, gamma, beta = (
         None if t is None else whole(t).detach().float()
         for t in (getattr(norm, key) for key in ("running_mean", "running_var", "weight", "bias"))
     )
     assert mean is not None and variance is not None
     gain = torch.rsqrt(variance + norm.eps)  # type: ignore[operator]
-    gain = gain if gamma is None else gain * gamma
+    gain = gain if gamma is None else gain * gamma.to(param_dtype or gamma.dtype).float()
     return gain, -mean * gain if beta is None else beta - mean * gain
 
 

@@ -1,6 +1,7 @@
 """Training scales and zero points by gradient, apart from the user's optimizer."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,9 +34,10 @@ class ScaleOptimizer:
         # A zero point crosses the whole range as fast as a scale changes by a factor of e.
         spans = [1.0] * len(self._scales) + [q.codes.max - q.codes.min for q in self._shifted]
         rates = [_rate(q) * span for q, span in zip(owners, spans, strict=True)]
-        self._rates = (
-            torch.tensor(rates).repeat_interleave(torch.tensor(self._sizes)).to(self._leaves[0].device)
-        )
+        device = self._leaves[0].device
+        self._leaf_index = torch.repeat_interleave(torch.tensor(self._sizes, device="cpu")).to(device)
+        self._rates = torch.tensor(rates, dtype=torch.float32, device=device)[self._leaf_index]
+        self._not_finite = torch.zeros_like(self._rates, dtype=torch.bool)
         # The quantizers keep views of the moments, which is how checkpoints come to hold them.
         keys = ["scale_moments"] * len(self._scales) + ["zero_point_moments"] * len(self._shifted)
         kept = [getattr(q, key) for q, key in zip(owners, keys, strict=True)]
@@ -49,24 +51,40 @@ class ScaleOptimizer:
             leaf.requires_grad_()
 
     @torch.no_grad()
-    def step(self, loss_scale: Tensor | float = 1.0) -> None:
-        """Take a step, unless a gradient overflowed. `loss_scale` is what GradScaler multiplied them by."""
+    def step(
+        self, loss_scale: Tensor | float = 1.0, gradients: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
+        """Take a step, unless a gradient overflowed. What has a gradient on no rank stays as it is.
+
+        Args:
+            loss_scale: What GradScaler multiplied the gradients by.
+            gradients: By scale or zero point. Without them, each `grad` is used up.
+        """
         if not self._leaves:
             return
-        grads = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in self._leaves]
+        if gradients is None:
+            gradients = {leaf: leaf.grad for leaf in self._leaves if leaf.grad is not None}
+            for leaf in self._leaves:
+                leaf.grad = None
+        grads = [gradients[leaf] if leaf in gradients else torch.zeros_like(leaf) for leaf in self._leaves]
         count = len(self._scales)
         grads[:count] = torch._foreach_mul(grads[:count], self._scales)
         grad = torch.cat([g.flatten() for g in grads]) / loss_scale
+        yes, no = grad.new_ones(()), grad.new_zeros(())
+        present = torch.stack([yes if leaf in gradients else no for leaf in self._leaves])
         if self._reduce_sum is not None:
-            self._reduce_sum(grad)
+            self._reduce_sum(both := torch.cat([grad, present]))
+            grad, present = both.split([len(grad), len(present)])
+        if not isinstance(loss_scale, Tensor):  # GradScaler overflows on purpose
+            self._not_finite |= ~grad.isfinite()
         mean, square, steps = self._moments
         moments = torch.stack(
             [mean.lerp(grad, 1 - _BETAS[0]), square.lerp(grad.square(), 1 - _BETAS[1]), steps + 1]
         )
-        finite = moments.isfinite().all()
-        mean, square, steps = self._moments.copy_(moments.where(finite, self._moments))
+        moves = moments.isfinite().all() & (present > 0)[self._leaf_index]
+        mean, square, steps = self._moments.copy_(moments.where(moves, self._moments))
         direction = mean / (1 - _BETAS[0] ** steps) / ((square / (1 - _BETAS[1] ** steps)).sqrt() + 1e-12)
-        change = (-direction * self._rates).where(finite, 0)
+        change = (-direction * self._rates).where(moves, 0)
         changes = [
             part.view_as(leaf) for part, leaf in zip(change.split(self._sizes), self._leaves, strict=True)
         ]
@@ -76,8 +94,6 @@ class ScaleOptimizer:
             torch._foreach_add_(self._zero_points, changes[count:])
             torch._foreach_clamp_min_(self._zero_points, [q.codes.min for q in self._shifted])
             torch._foreach_clamp_max_(self._zero_points, [q.codes.max for q in self._shifted])
-        for leaf in self._leaves:
-            leaf.grad = None
 
     @property
     def is_stale(self) -> bool:
@@ -87,6 +103,14 @@ class ScaleOptimizer:
     def stop(self) -> None:
         for leaf in self._leaves:
             leaf.requires_grad_(False).grad = None
+        if self._leaves and self._not_finite.any():
+            quantizer = [*self.quantizers, *self._shifted][int(self._leaf_index[self._not_finite][0])]
+            if quantizer.context.first_time("odd batches"):
+                warnings.warn(
+                    f"{quantizer.name} got a gradient that held inf or NaN. Learned scales skip such steps; "
+                    "check the data and the loss.",
+                    stacklevel=2,
+                )
 
 
 def _rate(quantizer: Quantizer) -> float:

@@ -71,7 +71,7 @@ def _least_error(
         return (fake_quantize(rows, scale, zero_point, codes, Tiling(0)) - rows).square_().sum(1)
 
     def shrink(base: Tensor, errors: list[Tensor]) -> Tensor:
-        return base * torch.stack(errors).argmin(0).mul(math.log(_CLIP_RATIOS[1])).exp()
+        return base * torch.stack(errors).argmin(0).float().mul(math.log(_CLIP_RATIOS[1])).exp()
 
     errors = [error(low * ratio, high * ratio) for ratio in _CLIP_RATIOS]
     high = shrink(high, errors)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -28,6 +29,11 @@ def tiled_shape(shape: tuple[int, ...], spec: QuantSpec) -> tuple[int, ...]:
     return (shape[0], math.prod(shape[1:])) if spec.block_size else shape
 
 
+def _filled(shape: tuple[int, ...], value: float) -> Tensor:
+    """State is float32 whatever torch's defaults are, and starts on the CPU."""
+    return torch.full(shape, value, dtype=torch.float32, device="cpu")
+
+
 def weight_tiling(spec: QuantSpec) -> Tiling:
     """The tiling of a weight laid out as [out, in, ...], in its `tiled_shape`."""
     return {"tensor": Tiling(), "channel": Tiling(0), "block": Tiling(1, spec.block_size)}[spec.granularity]
@@ -50,13 +56,16 @@ class Quantizer:
     It is no Module, so that its tensors stay out of the user's optimizer, DDP's reducer and EMA copies.
     """
 
+    # While qparams are learned: for each place that uses them, the parameters that they train with.
+    owners: Sequence[Sequence[Tensor]] = ()
+
     def __init__(self, name: str, spec: QuantSpec, codes: Format, tiling: Tiling, context: Context) -> None:
         self.name, self.spec, self.codes, self.tiling, self.context = name, spec, codes, tiling, context
         self.scale: Tensor | None = None
         self.zero_point: Tensor | None = None
         self.scale_moments: Tensor | None = None  # Adam's, where qparams are learned
         self.zero_point_moments: Tensor | None = None
-        self.error = torch.full((3,), math.nan)  # signal power, noise power and clipped share, when measured
+        self.error = _filled((3,), math.nan)  # signal power, noise power and clipped share, when measured
         self.searches = isinstance(observer_of(spec.qparams), Percentile | MSE)
         self.learned = isinstance(spec.qparams, Learned)
         self.settled = False  # a weight's codes were chosen for this scale, so no range replaces it
@@ -85,6 +94,8 @@ class Quantizer:
         if self.scale is None:
             return self.from_range(*estimate_range(x, self.spec, self.codes, self.tiling))
         scale, zero_point = self.scale, self.zero_point
+        if scale.requires_grad and not self.trains:
+            scale, zero_point = scale.detach(), None if zero_point is None else zero_point.detach()
         if self.learned and self.spec.scale_format != "float32":
             scale = round_scale(scale, self.spec.scale_format)
         if self.learned and zero_point is not None:
@@ -102,6 +113,11 @@ class Quantizer:
             done = Fused(fake_quantize(x, scale, zero_point, self.codes, self.tiling, clips=self.clips))
         self._show(x, done.result, scale, zero_point, bounds)
         return done
+
+    @property
+    def trains(self) -> bool:
+        """Whether no layer that uses these qparams is frozen at this moment."""
+        return all(any(weight.requires_grad for weight in owner) for owner in self.owners)
 
     @property
     def clips(self) -> bool:
@@ -128,8 +144,8 @@ class Quantizer:
 
     def hold_fixed(self, shape: tuple[int, ...]) -> None:
         assert isinstance(self.spec.qparams, Fixed)
-        scale = round_scale(torch.full(shape, float(self.spec.qparams.scale)), self.spec.scale_format)
-        zero_point = torch.full(shape, float(self.spec.qparams.zero_point))
+        scale = round_scale(_filled(shape, self.spec.qparams.scale), self.spec.scale_format)
+        zero_point = _filled(shape, self.spec.qparams.zero_point)
         self.hold(scale, zero_point if self.spec.has_zero_point else None)
 
     def move(self, device: torch.device) -> None:
@@ -172,10 +188,10 @@ class ActivationQuantizer(Quantizer):
         self.dynamic = isinstance(spec.qparams, Dynamic)
         self.observes = not isinstance(spec.qparams, Dynamic | Fixed)
         # Ranges are (-low, high), so that one maximum merges calls, batches and ranks.
-        self.seen = torch.full((2, *shape), -math.inf)
-        self.range = torch.zeros(2, *shape)
-        self.count = torch.zeros(())  # steps merged into the range
-        self.rejected = torch.zeros(2)  # steps left out: not finite, or all zeros before any other
+        self.seen = _filled((2, *shape), -math.inf)
+        self.range = _filled((2, *shape), 0)
+        self.count = _filled((), 0)  # steps merged into the range
+        self.rejected = _filled((2,), 0)  # steps left out: not finite, or all zeros before any other
         if isinstance(spec.qparams, Fixed):
             self.hold_fixed(shape)
 
@@ -246,5 +262,5 @@ class ActivationQuantizer(Quantizer):
     def hold_range(self, low: float, high: float) -> None:
         """Take a range that is known without looking, such as a sigmoid's."""
         self.observes = self.learned = False
-        self.range = torch.tensor([-low, high], device=self.range.device)
+        self.range = self.range.new_tensor([-low, high])
         self.hold(*self.from_range(-self.range[0], self.range[1]))

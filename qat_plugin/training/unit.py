@@ -1,11 +1,12 @@
 """One weight of a layer in training, with the quantizers around its product."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 
 from qat_plugin.config.engines import exchanges_codes
 from qat_plugin.config.qparams import Fixed
@@ -34,6 +35,9 @@ _CHUNK = 2**20
 
 class FakeQuantUnit:
     """Computes in float what its converted twin, `IntegerUnit`, computes in integers."""
+
+    # What FSDP cast the "weight" and its "norm" to in training. Codes are always taken from such casts.
+    param_dtypes: Mapping[str, torch.dtype] = {}
 
     def __init__(self, name: str, layer: Any, slot: Slot, scheme: Scheme, context: Context) -> None:
         self.name, self.slot, self.scheme, self.context = name, slot, scheme, context
@@ -76,10 +80,10 @@ class FakeQuantUnit:
 
     def rows(self, layer: Any, indices: Tensor) -> Tensor:
         """Look up rows of the weight, and quantize only those."""
-        weight, quantizer = layer.read_weight(self.slot), self.weight_quantizer
+        quantizer = self.weight_quantizer
         if quantizer is None or not self.context.quantize:
-            return layer.look_up(indices, weight)
-        flat = indices.reshape(-1)
+            return layer.look_up(indices, layer.read_weight(self.slot))
+        weight, flat = self._read_as_trained(layer), indices.reshape(-1)
         rows = layer.look_up(flat, weight)
         rows_decide = quantizer.spec.granularity != "tensor" and quantizer.spec.scale_format != "e4m3"
         if quantizer.scale is None and rows_decide:
@@ -90,7 +94,7 @@ class FakeQuantUnit:
 
     def weight_source(self, layer: Any) -> Tensor:
         """What the weight quantizer is given, for use outside forward."""
-        return self._tiled(self._folded(self.slot.standardize(whole(layer.read_weight(self.slot).detach()))))
+        return self._tiled(self._folded(self.slot.standardize(whole(self._read_as_trained(layer).detach()))))
 
     def weight_codes(self, layer: Any) -> tuple[Tensor, Qparams]:
         quantizer = self.weight_quantizer
@@ -137,15 +141,17 @@ class FakeQuantUnit:
         source, quantizer = layer._parameters.get(self.slot.weight), self.weight_quantizer
         if source is None or quantizer is None or qparams is None or not isinstance(self.slot.op, Conv):
             return []
+        if self.param_dtypes:  # the source is not what was rounded
+            return []
         width = fused.row_width(source, quantizer.codes, quantizer.tiling)
         if quantizer.spec.granularity != "channel" or not width or source.stride() != weight.stride():
             return []
         return [(weight, fused.from_input(source, *qparams, quantizer.codes, width))]
 
     def _weight(self, layer: Any) -> tuple[Tensor, Qparams | None]:
-        weight = self.slot.standardize(layer.read_weight(self.slot))
         if self.weight_quantizer is None or not self.context.quantize:
-            return weight, None
+            return self.slot.standardize(layer.read_weight(self.slot)), None
+        weight = self.slot.standardize(self._read_as_trained(layer))
         source = self._tiled(self._folded(weight))
         result, qparams = self.weight_quantizer.quantize(source)
         if result.ndim != weight.ndim:
@@ -155,6 +161,16 @@ class FakeQuantUnit:
             # A channel with gamma 0 keeps its float weight, or gamma would get no gradient.
             result = torch.where(gain == 0, weight, (result / gain.where(gain != 0, 1)).to(weight.dtype))
         return result, qparams
+
+    def _read_as_trained(self, layer: Any) -> Tensor:
+        weight, dtype = layer.read_weight(self.slot), self.param_dtypes.get("weight")
+        if dtype is None or dtype == weight.dtype:
+            return weight
+        if self.slot.weight in layer._parameters:
+            return weight.to(dtype).to(weight.dtype)
+        # A weight that is computed from others was computed from their casts.
+        with _reparametrize_module(layer, {key: whole(it).to(dtype) for key, it in layer.named_parameters()}):
+            return layer.read_weight(self.slot).to(dtype).to(weight.dtype)
 
     def _round_bias(self, bias: Tensor | None, weight_scale: Tensor, dtype: torch.dtype) -> Tensor | None:
         assert self.input is not None
@@ -172,7 +188,7 @@ class FakeQuantUnit:
 
     def _gain(self, weight: Tensor) -> Tensor:
         assert self.norm is not None
-        return norm_affine(self.norm)[0].view(-1, *[1] * (weight.ndim - 1))
+        return norm_affine(self.norm, self.param_dtypes.get("norm"))[0].view(-1, *[1] * (weight.ndim - 1))
 
     def _tiled(self, weight: Tensor) -> Tensor:
         assert self.scheme.weight is not None

@@ -10,6 +10,7 @@ import torch
 
 from qat_plugin import convert, load_checkpoint
 from tests.lightning.runs import differences, outputs, state
+from tests.lightning.two_ranks import InBfloat16, weight_codes
 from tests.models import Classifier, loader, sqnr
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the launch forks")
@@ -93,6 +94,21 @@ def test_load_checkpoint_opens_fsdp2s_checkpoints(root, kind):
     model = load_checkpoint(Classifier(), root / "fsdp2" / kind / "epoch=2.ckpt")
     assert not differences(state(model), expected["state"])
     assert torch.equal(outputs(convert(model)), expected["integer"])
+
+
+def test_the_codes_of_fsdp2_in_bfloat16_are_those_trained_on(root):
+    loaded = convert(load_checkpoint(InBfloat16(), root / "fsdp2_in_bfloat16/last.ckpt"))
+    for rank in found(root, "fsdp2_in_bfloat16"):
+        assert len(rank["trained"]) == 5
+        assert not differences(rank["converted"], rank["trained"])
+        assert not differences(weight_codes(loaded), rank["trained"])
+
+
+def test_under_fsdp2_only_the_scales_of_trained_layers_learn(root):
+    first, second = found(root, "fsdp2_in_bfloat16")
+    moved = differences(first["steps"][4], first["steps"][-1])
+    assert "net.6:weight" in moved and "net.0:weight" not in moved
+    assert not any(map(differences, first["steps"], second["steps"]))
 
 
 def test_tensor_parallelism_is_refused_by_name(root):

@@ -20,12 +20,23 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader
 
-from qat_plugin import MinMax, QATCallback, QuantSpec, Rule, Schedule, Scheme, convert, load_checkpoint
+from qat_plugin import (
+    Learned,
+    MinMax,
+    QATCallback,
+    QuantSpec,
+    Rule,
+    Schedule,
+    Scheme,
+    convert,
+    load_checkpoint,
+)
 from qat_plugin.lightning import results
 from qat_plugin.report.plan import describe_plan
+from qat_plugin.training import tree
 from tests.lightning.runs import Watch, fit, outputs, scales, seeded, state
 from tests.models import Classifier, Net, loader, trainer
 
@@ -157,6 +168,73 @@ def fsdp2(folder):
     return found | {"tested": scales(tested)}
 
 
+class Adapted(nn.Module):
+    """A parametrization that adds a product, as an adapter does."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Parameter(torch.randn(2, 32) / 8), nn.Parameter(torch.randn(32, 2) / 8)
+
+    def forward(self, weight):
+        return weight + self.up @ self.down
+
+
+class InBfloat16(Classifier):
+    """The BatchNorm stays float32, and the first layer is frozen."""
+
+    def __init__(self, shard=False):
+        super().__init__(nn.Identity())
+        self.shard, self.trained_on = shard, {}
+
+    def configure_model(self):
+        if not isinstance(self.net, nn.Identity):
+            return
+        torch.manual_seed(0)
+        layers = (
+            nn.Conv2d(3, 16, 3).requires_grad_(False),
+            nn.Conv2d(16, 8, 3),
+            nn.BatchNorm2d(8),
+            nn.Flatten(),
+        )
+        self.net = nn.Sequential(*layers, nn.Linear(128, 32), nn.Linear(32, 32), nn.Linear(32, 4))
+        nn.utils.parametrize.register_parametrization(self.net[5], "weight", Adapted())
+        if self.shard:
+            mesh, halves = self.device_mesh["data_parallel"], torch.bfloat16
+            fully_shard(self.net[2], mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float32, None, halves))
+            fully_shard(self.net, mesh=mesh, mp_policy=MixedPrecisionPolicy(halves))
+
+    def on_validation_start(self):
+        def note(quantizer, x, result, scale, zero_point):
+            if quantizer.name.endswith(":weight"):
+                steps = x.float() / quantizer.tiling.expand(scale, x.shape)
+                self.trained_on[quantizer.name] = steps.round().clamp(
+                    quantizer.codes.min, quantizer.codes.max
+                )
+
+        tree.context_of(self).probe = note
+
+    def on_validation_end(self):
+        tree.context_of(self).probe = None
+
+    def on_train_end(self):
+        self.net.reshard()
+
+
+def weight_codes(converted):
+    return {f"{name}:weight": unit.packed.unpacked().float() for name, _, unit in tree.units(converted)}
+
+
+def fsdp2_in_bfloat16(folder):
+    per_tensor, saver = Scheme(QuantSpec("int8", qparams=MinMax()), None), ModelCheckpoint(folder, "last")
+    learned = Scheme(QuantSpec("int8", qparams=Learned(), granularity="channel"), None)
+    rules = [Rule("net.[06]", learned), Rule("net.1", per_tensor)]
+    # Learning starts right after a validation, which leaves FSDP's root with gathered parameters.
+    qat, watch = QATCallback(rules=rules, schedule=Schedule("1ep", "1ep", None)), Watch(scales)
+    options = {"strategy": ModelParallelStrategy(2, 1, save_distributed_checkpoint=False), "val": loader(1)}
+    model, *_ = fit_here(folder, InBfloat16(shard=True), saver, watch, qat=qat, max_epochs=2, **options)
+    return {"trained": model.trained_on, "converted": weight_codes(qat.quantized_model), "steps": watch.after}
+
+
 def tensor_parallel(folder):
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -212,7 +290,16 @@ def parent_without_layers(folder):
     return {"integer": outputs(qat.quantized_model), "best": outputs(convert(best))}
 
 
-IN_RANKS = (unequal_data, branches, compensated, swapped_norms, one_rank_fails, fsdp2, tensor_parallel)
+IN_RANKS = (
+    unequal_data,
+    branches,
+    compensated,
+    swapped_norms,
+    one_rank_fails,
+    fsdp2,
+    fsdp2_in_bfloat16,
+    tensor_parallel,
+)
 IN_PARENT = (parent_of_fork, parent_without_layers, parent_of_spawn)
 
 

@@ -66,6 +66,7 @@ class Compensation:
             for name, parameter in module._parameters.items():
                 readers[parameter].append((module, name))
         done: set[Quantizer] = set()
+        frozen = 0
         skipped: dict[str, list[str]] = defaultdict(list)
         linears = [it for it in tree.units(self._model) if isinstance(it[2].slot.op, ops.Linear)]
         for name, layer, unit in linears:
@@ -86,7 +87,10 @@ class Compensation:
                 continue
             _compensate(unit.slot.standardize(stored), moments, quantizer)
             done.add(quantizer)
+            frozen += not stored.requires_grad
         notes = [f"Not compensated, as {reason}: {', '.join(names)}" for reason, names in skipped.items()]
+        if frozen:
+            notes.append(f"Compensation moved {frozen} frozen weights too.")
         if not done:
             reasons = "; ".join(skipped) or "no Linear has a quantized weight"
             warnings.warn(f"compensate has no effect: {reasons}.", stacklevel=2)

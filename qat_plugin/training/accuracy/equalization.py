@@ -68,7 +68,9 @@ def equalize(
                 skipped |= dict.fromkeys(link.readers, f"{link.source} does not scale by its weight")
                 continue
             _move_gains(source, readers, _halfway(ranges, _column_ranges(readers)))
-            notes.append(f"{', '.join(link.readers)} equalized with {link.source}")
+            moved: list[Any] = [source.weight, *(reader.stored for reader in readers)]
+            remark = "" if all(it.requires_grad for it in moved) else ", which rescaled a frozen weight"
+            notes.append(f"{', '.join(link.readers)} equalized with {link.source}{remark}")
     return notes + [f"{name} not equalized: {reason}" for name, reason in skipped.items()]
 
 
@@ -90,7 +92,7 @@ def _output_peaks(sources: dict[str, Any], run: Callable[[], object]) -> dict[st
             sizes = output.abs().nan_to_num(posinf=0).reshape(-1, len(peak))
             peak.copy_(peak.maximum(sizes.amax(0)))
 
-    peaks = {name: torch.zeros(len(_rows(it)), device=it.weight.device) for name, it in sources.items()}
+    peaks = {name: it.weight.new_zeros(len(_rows(it)), dtype=torch.float32) for name, it in sources.items()}
     with ExitStack() as stack:
         for name, source in sources.items():
             hook = source.register_forward_hook(partial(note, peaks[name]), prepend=True, with_kwargs=True)
@@ -101,7 +103,7 @@ def _output_peaks(sources: dict[str, Any], run: Callable[[], object]) -> dict[st
 
 def _scales_by_weight(norm: Any, args: Any, kwargs: Any, output: Tensor) -> bool:
     """Try it: some norms multiply by `1 + weight`, or along another axis. Powers of two undo exactly."""
-    gains = 2.0 ** (1 + torch.arange(len(norm.weight), device=output.device) % 3)
+    gains = 2.0 ** (1 + torch.arange(len(norm.weight), device=output.device) % 3).float()
     if output.shape[-1:] != gains.shape:
         return False
     _scale_rows(norm, gains)

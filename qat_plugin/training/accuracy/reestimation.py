@@ -25,7 +25,7 @@ def reestimate(
     kept = [
         (norm, norm.momentum, norm.num_batches_tracked.clone())
         for norm in norms
-        if norm.num_batches_tracked is not None
+        if norm.num_batches_tracked is not None and norm.momentum != 0  # which freezes the statistics
     ]
     with aside(model):
         try:
