@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qat_plugin.config.engines import engine_limits
 from qat_plugin.config.schedule import Phase, Time
 from qat_plugin.config.specs import spec_from_data, spec_to_data
-from qat_plugin.training import tree
+from qat_plugin.training import sharding, tree
 from qat_plugin.training.compatibility import (
     Snapshot,
     check_fits,
@@ -69,6 +69,7 @@ def take(model: nn.Module) -> Snapshot:
                 "fused": unit.fused,
                 "feeds_codes": unit.feeds_codes,
                 "multiply_adds": unit.multiply_adds,
+                **sharding.dtypes_to_data(unit.param_dtypes),
             }
             for name, _, unit in tree.units(model)
         },
@@ -164,6 +165,7 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
 
     for name, _, unit in tree.units(model):
         entry = snapshot["units"][name]
+        unit.param_dtypes = sharding.dtypes_from_data(entry)
         unit.norm = None if entry["norm"] is None else modules[entry["norm"]]
         unit.fused, unit.feeds_codes, unit.multiply_adds = (
             entry["fused"],
@@ -208,7 +210,7 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
             raise ValueError(f"The saved {key} of {quantizer.name} is damaged. Restore the file from a copy.")
     for key in _TENSORS:
         if hasattr(quantizer, key):
-            setattr(quantizer, key, data[key].to(quantizer.error.device, copy=True) if key in data else None)
+            setattr(quantizer, key, data[key].to(quantizer.error, copy=True) if key in data else None)
     quantizer.settled = data.get("settled", False)
     if isinstance(quantizer, ActivationQuantizer) and not data["observes"]:
         quantizer.observes = quantizer.learned = False
