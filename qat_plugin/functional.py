@@ -112,7 +112,8 @@ def _qparams(
     if zero_point is None:
         return scale, None, tiling
 
-    zero_point = torch.as_tensor(zero_point, device=x.device)
+    dtype = arithmetic.working_dtype(x) if isinstance(zero_point, float) else None
+    zero_point = torch.as_tensor(zero_point, dtype=dtype, device=x.device)
     if zero_point.ndim <= 1 and zero_point.numel() == 1:
         zero_point = zero_point.reshape(()).expand(scale.shape)
     if zero_point.shape != scale.shape:

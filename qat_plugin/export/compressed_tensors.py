@@ -178,7 +178,10 @@ def _weight(name: str, packed: PackedWeight, in_words: bool) -> dict[str, Tensor
     codes, fmt = packed.unpacked(), packed.format
     tensors = {"weight_scale": scale.view(height, -1) if scale.ndim else scale.view(1)}
     if in_words:
-        tensors |= {"weight_packed": _words(codes, fmt), "weight_shape": torch.tensor(packed.shape)}
+        tensors |= {
+            "weight_packed": _words(codes, fmt),
+            "weight_shape": torch.tensor(packed.shape, device="cpu"),
+        }
     else:
         tensors["weight"] = _signed(codes, fmt)
     if zero_point is not None:

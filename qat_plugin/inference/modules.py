@@ -100,7 +100,7 @@ class OutputQuantizer:
     @staticmethod
     def encode(scale: Tensor, zero_point: Tensor | None) -> Tensor:
         pair = [float(scale.detach()), 0 if zero_point is None else float(zero_point.detach())]
-        return torch.tensor(pair, dtype=torch.float32).view(torch.int32)
+        return torch.tensor(pair, dtype=torch.float32, device="cpu").view(torch.int32)
 
     def qparams(self, module: nn.Module) -> Tensor:
         """The scale and the zero point."""

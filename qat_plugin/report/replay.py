@@ -101,7 +101,7 @@ class Replay:
         return errors
 
     def _run(self, model: nn.Module) -> list[Tensor]:
-        device = next(model.parameters(), torch.empty(0)).device
+        device = next(model.parameters(), torch.empty(0, device="cpu")).device
         with self.precision():
             outputs = [main_output(call.to(device).on(model)) for call in self.calls]
         # Masked logits are -inf in every version of the model.

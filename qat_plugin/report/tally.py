@@ -18,7 +18,7 @@ class Tally:
     def __init__(self, quantizer: Quantizer) -> None:
         self.quantizer = quantizer
         self.signal = self.noise = 0.0
-        self.counts = torch.zeros(INSIDE + 2 * OUTSIDE, dtype=torch.int64)
+        self.counts = torch.zeros(INSIDE + 2 * OUTSIDE, dtype=torch.int64, device="cpu")
         self.values = self.clipped = 0
 
     @property

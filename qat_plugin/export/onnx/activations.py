@@ -61,7 +61,7 @@ class TiledTwin:
 def input_twin(marks: Marks, quantizer: FrozenQuantizer, channels: int) -> StaticTwin | TiledTwin:
     if quantizer.dynamic or quantizer.spec.granularity != "tensor":
         return TiledTwin(marks, quantizer, channels)
-    scale, zero_point = quantizer.qparams(torch.empty(0))
+    scale, zero_point = quantizer.qparams(torch.empty(0, device="cpu"))
     return StaticTwin(marks, quantizer.spec, float(scale), 0 if zero_point is None else float(zero_point))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -24,7 +25,8 @@ class Editor:
 
     def constant(self, values: Any, type_name: str = "float", name: str = "constant") -> ir.Value:
         """An initializer of one of ONNX's types. Narrow types are packed."""
-        tensor, taken = _tensor(torch.as_tensor(values), type_name), self.model.graph.initializers
+        values = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+        tensor, taken = _tensor(values, type_name), self.model.graph.initializers
         tensor.name = name = f"{name}_{len(taken)}" if name in taken else name
         value = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
         self.model.graph.register_initializer(value)

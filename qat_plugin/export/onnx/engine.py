@@ -78,7 +78,11 @@ class GraphUnit(IntegerUnit):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every Trainer call moves the model, and only a cast makes its graphs stale."""
-        kept = dict(self.cache) if fn(torch.empty(0)).dtype == torch.float32 else {}
+        kept = (
+            dict(self.cache)
+            if fn(torch.empty(0, dtype=torch.float32, device="cpu")).dtype == torch.float32
+            else {}
+        )
         super()._apply(fn, recurse).cache.update(kept)
         return self
 

@@ -52,7 +52,8 @@ def run_example(graph: Graph, session: Any) -> list[Tensor]:
     for value, tensor in zip(graph.model.graph.inputs, tensors_in(graph.call.in_float32()), strict=True):
         assert value.dtype is not None
         if it := graph.integer_io.get(str(value.name)):
-            tensor = quantize(tensor, torch.tensor(it.scale), torch.tensor(it.zero_point), it.codes, Tiling())
+            scale, zero_point = tensor.new_tensor([it.scale, it.zero_point], dtype=torch.float32)
+            tensor = quantize(tensor, scale, zero_point, it.codes, Tiling())
         feeds[value.name] = tensor.numpy().astype(value.dtype.numpy())
     results = []
     for value, array in zip(graph.model.graph.outputs, session.run(None, feeds), strict=True):

@@ -34,7 +34,9 @@ def integer_product(
     if holder.bits < 8:
         rows, trained = codes.flatten(1), unit.packed.qparams()[1]
         zero_point = (
-            torch.zeros(len(rows), dtype=torch.int8) if trained is None else trained.expand(len(rows)).char()
+            rows.new_zeros(len(rows), dtype=torch.int8)
+            if trained is None
+            else trained.expand(len(rows)).char()
         )
         # A negative gain has turned int4's -8 into 8. Such a channel keeps the sign in its scale instead.
         fits = (rows.amin(1) + zero_point >= holder.min) & (rows.amax(1) + zero_point <= holder.max)

@@ -35,7 +35,7 @@ class OnednnKernel:
     def __init__(self, product: Product, output: Grid | None, input_shape: tuple[int, ...]) -> None:
         ops, op, weight = torch.ops.onednn, product.op, product.weight.contiguous()
         scale, bias = scale_and_bias(product, output)
-        zero_point, zeros = product.input.zero_point, torch.zeros(1, dtype=torch.int64)
+        zero_point, zeros = product.input.zero_point, torch.zeros(1, dtype=torch.int64, device="cpu")
         result = (1.0, output.zero_point, None) if output else (1.0, 0, torch.float32)
         self._arguments: tuple[object, ...]
         if isinstance(op, Conv):

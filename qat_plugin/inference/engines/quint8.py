@@ -24,7 +24,7 @@ def _tensors_exist() -> bool:
         # Torch warns of the deprecation once in a process. Users can do nothing about it, so spend it here.
         with _ENGINE_LOCK, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            _wrap(torch.zeros(1, dtype=torch.uint8), 1.0, 0)
+            _wrap(torch.zeros(1, dtype=torch.uint8, device="cpu"), 1.0, 0)
         return hasattr(torch.ops.quantized, "conv2d_prepack")
     except (AttributeError, RuntimeError):
         return False
@@ -72,7 +72,7 @@ class Quint8Kernel:
         ops, op = torch.ops.quantized, product.op
         self.name, self._zero_point, self._output = backend, product.input.zero_point, output
         scale, bias = scale_and_bias(product, output)
-        zeros = torch.zeros(len(scale), dtype=torch.int64)
+        zeros = torch.zeros_like(scale, dtype=torch.int64)
         weight = torch._make_per_channel_quantized_tensor(
             product.weight.contiguous(), scale.double(), zeros, 0
         )
