@@ -164,7 +164,7 @@ class FakeQuantUnit:
 
     def _read_as_trained(self, layer: Any) -> Tensor:
         weight, dtype = layer.read_weight(self.slot), self.param_dtypes.get("weight")
-        if dtype is None or dtype == weight.dtype:
+        if dtype is None or all(parameter.dtype == dtype for parameter in layer.parameters()):
             return weight
         if self.slot.weight in layer._parameters:
             return weight.to(dtype).to(weight.dtype)

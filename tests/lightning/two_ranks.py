@@ -180,7 +180,7 @@ class Adapted(nn.Module):
 
 
 class InBfloat16(Classifier):
-    """The BatchNorm stays float32, and the first layer is frozen."""
+    """With a frozen weight, one that trains folded, and one that is computed from others."""
 
     def __init__(self, shard=False):
         super().__init__(nn.Identity())
@@ -200,7 +200,8 @@ class InBfloat16(Classifier):
         nn.utils.parametrize.register_parametrization(self.net[5], "weight", Adapted())
         if self.shard:
             mesh, halves = self.device_mesh["data_parallel"], torch.bfloat16
-            fully_shard(self.net[2], mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float32, None, halves))
+            norm = self.net[2]  # the CPU's kernel wants the statistics in the weight's dtype
+            norm.running_mean, norm.running_var = norm.running_mean.to(halves), norm.running_var.to(halves)
             fully_shard(self.net, mesh=mesh, mp_policy=MixedPrecisionPolicy(halves))
 
     def on_validation_start(self):
