@@ -138,7 +138,7 @@ class Replay:
         return compared, sorted(seen.late_layers)
 
     def _returned(self, model: nn.Module) -> list[dict[str, Tensor]]:
-        device = next(model.parameters(), torch.empty(0)).device
+        device = next(model.parameters(), torch.empty(0, device="cpu")).device
         with self.precision():
             return [float_outputs(call.to(device).on(model)) for call in self.calls]
 

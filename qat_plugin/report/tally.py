@@ -20,7 +20,7 @@ class Tally:
         self.quantizer, self.by_channel = quantizer, by_channel
         self.channels: list[Channel] = []  # the worst of each tensor
         self.signal = self.noise = 0.0
-        self.counts = torch.zeros(INSIDE + 2 * OUTSIDE, dtype=torch.int64)
+        self.counts = torch.zeros(INSIDE + 2 * OUTSIDE, dtype=torch.int64, device="cpu")
         self.values = self.clipped = 0
 
     @property
