@@ -1,5 +1,6 @@
 """What stands in a converted model where a BatchNorm, a weight or an output quantizer was."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.inference import layouts, lazy_ops  # noqa: F401 (lazy_ops registers its handlers)
 from qat_plugin.inference.engines.interface import Grid
 from qat_plugin.inference.scope import hand_on
 from qat_plugin.inference.stored import Frozen, to_grid
-from qat_plugin.inference.tensor import IntegerTensor, describe, value_of
+from qat_plugin.inference.tensor import Args, IntegerTensor, Kwargs, layout_of, value_of
 from qat_plugin.inference.values import Codes, Computed, LayerOutput
 from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.numerics.tiling import Tiling
+from qat_plugin.training.op_kinds import is_in_place
 
 
 class FoldedNorm(Frozen):
@@ -27,11 +30,13 @@ class FoldedNorm(Frozen):
         if (
             isinstance(value, LayerOutput)
             and not value.folded
-            and value.unit.folds(self, len(value.input_shape))
+            and value.unit.folds(self, len(value.input_shape), value.snapshot)
         ):
-            x = hand_on(x.like(LayerOutput(*value[:-1], True)))  # type: ignore[attr-defined]
+            x = hand_on(IntegerTensor.of(LayerOutput(*value[:-1], True), layouts.after_norm(layout_of(x))))
         else:
-            x = self.normalize(x)
+            format = layouts.norm_format(x)
+            # `contiguous` ignores the strides of axes of size 1, but the next convolution does not.
+            x = self.normalize(x).contiguous(memory_format=format).to(memory_format=format)
         for child in self._modules.values():  # the dropout and activation that timm's BatchNorm holds
             x = x if child is None else child(x)
         return x
@@ -39,6 +44,23 @@ class FoldedNorm(Frozen):
     def normalize(self, x: Tensor) -> Tensor:
         channels = (-1, *[1] * (x.ndim - 2))
         return x * self.gain.view(channels).to(x.dtype) + self.shift.view(channels).to(x.dtype)
+
+
+class UnpackedWeight(IntegerTensor):
+    """What reading a converted layer's weight gives: a new float copy, made when its values are needed."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if args and isinstance(args[0], cls):
+            if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+                return args[0]
+            if is_in_place(func, kwargs or {}) and func is not Tensor.requires_grad_:
+                warnings.warn(
+                    "A converted layer's weight is a copy unpacked from its codes, so writing to it does not "
+                    "change the layer. Edit the prepared model, and convert it again.",
+                    stacklevel=2,
+                )
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class IntegerLayer(nn.Module):
@@ -67,7 +89,8 @@ class IntegerLayer(nn.Module):
         shape = first.slot.as_stored(
             torch.empty(first.packed.shape[0] * len(units), *first.packed.shape[1:], device="meta")
         ).shape
-        return IntegerTensor.of(Computed(unpack), shape, first.dtype)
+        format = layouts.weight_format(len(shape), first.channels_last)
+        return UnpackedWeight.of(Computed(unpack), layouts.Layout.dense(shape, first.dtype, format))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         for unit in vars(self)["_qat"].units.values():
@@ -80,7 +103,10 @@ class IntegerLayer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for unit in vars(self)["_qat"].units.values():
-            unit.dtype = fn(torch.empty(0, dtype=unit.dtype)).dtype
+            ndim = 1 if unit.packed is None else len(unit.packed.shape)
+            format = layouts.weight_format(ndim, unit.channels_last)
+            weight = fn(torch.empty((2,) * ndim, dtype=unit.dtype, memory_format=format))
+            unit.dtype, unit.channels_last = weight.dtype, layouts.is_channels_last(weight)
         return super()._apply(fn, recurse)
 
 
@@ -118,4 +144,4 @@ class OutputQuantizer:
             self._last = bits, to_grid(self.spec, *self.qparams(module).tolist())
         grid = self._last[1]
         codes = Codes(value_of(output).codes(grid), grid, self.engine)
-        return hand_on(IntegerTensor.of(codes, *describe(output)))
+        return hand_on(IntegerTensor.of(codes, layouts.after_quantizer(layout_of(output))))

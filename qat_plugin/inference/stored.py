@@ -152,11 +152,7 @@ class FrozenQuantizer(Frozen):
 
     @property
     def grid(self) -> Grid:
-        if (grid := self.cache.get("grid")) is None:
-            grid = self.cache["grid"] = to_grid(
-                self.spec, self.get_buffer("scale"), self._buffers.get("zero_point")
-            )
-        return grid
+        return to_grid(self.spec, self.get_buffer("scale"), self._buffers.get("zero_point"))
 
     def extra_repr(self) -> str:
         return str(self.spec)

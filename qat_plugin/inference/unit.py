@@ -9,13 +9,15 @@ from torch import Tensor
 
 from qat_plugin.config.engines import exchanges_codes
 from qat_plugin.config.specs import Scheme
-from qat_plugin.inference import engines
+from qat_plugin.inference import engines, layouts
 from qat_plugin.inference.engines.interface import Grid, Kernel, Product
 from qat_plugin.inference.float_input import UnpackingLinear, select_linear
+from qat_plugin.inference.layouts import Layout
 from qat_plugin.inference.modules import FoldedNorm
 from qat_plugin.inference.scope import hand_on
+from qat_plugin.inference.snapshot import Snapshot
 from qat_plugin.inference.stored import Frozen, FrozenQuantizer, PackedWeight
-from qat_plugin.inference.tensor import IntegerTensor, describe, value_of
+from qat_plugin.inference.tensor import IntegerTensor, layout_of, value_of
 from qat_plugin.inference.values import LayerOutput
 from qat_plugin.numerics import ops
 from qat_plugin.numerics.scales import MIN_SCALE
@@ -25,6 +27,8 @@ from qat_plugin.training.slots import Slot
 
 class IntegerUnit(Frozen):
     """The converted twin of `FakeQuantUnit`. Codes and scales are its state; packed kernels are a cache."""
+
+    channels_last = False  # how the float weight was stored, which a convolution's output follows
 
     def __init__(
         self,
@@ -50,15 +54,15 @@ class IntegerUnit(Frozen):
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
         if not (self.exchanges_codes and (isinstance(x, IntegerTensor) or x.is_cpu)):
             return self._in_float(layer, x.to_float() if isinstance(x, IntegerTensor) else x)
-        shape, dtype, channels_last = describe(x)
-        last = self.cache.get("last input")
-        if last is None or last[0] != shape:
-            last = self.cache["last input"] = shape, *self._expect(shape)
-        _, grid, output_shape = last
-        value = LayerOutput(self, layer, value_of(x).codes(grid), shape, False)
+        layout, snapshot = layout_of(x), self._snapshot(layer)
+        last = snapshot.derived.get("last input")
+        if last is None or last[0] != layout:
+            last = snapshot.derived["last input"] = layout, *self._expect(layout)
+        _, grid, output = last
+        value = LayerOutput(self, snapshot, value_of(x).codes(grid), layout.shape, False)
         if not self.feeds_codes and self.norm is None and isinstance(self.slot.op, ops.Linear):
-            return value.real().to(dtype)
-        result = IntegerTensor.of(value, output_shape, dtype, channels_last)
+            return output.holding(value.real())
+        result = IntegerTensor.of(value, output)
         return hand_on(result) if self.norm is None else result
 
     def run(self, compute: Callable[[], Any], x: Any) -> Any:
@@ -74,6 +78,9 @@ class IntegerUnit(Frozen):
         weight = self.packed.real()
         if self.holds_gain:
             weight = (weight / self._gain(weight.ndim)).nan_to_num(0, 0, 0)
+        if self.channels_last:
+            stored = self.slot.as_stored(weight).clone(memory_format=layouts.weight_format(weight.ndim, True))
+            weight = self.slot.standardize(stored)
         return weight.to(self.dtype)
 
     def rows(self, layer: Any, indices: Tensor) -> Tensor:
@@ -86,22 +93,26 @@ class IntegerUnit(Frozen):
         """Whether the codes were trained with BatchNorm's gain in them, as per-tensor ones are."""
         return self.norm is not None and self.packed is not None and self.packed.spec.granularity == "tensor"
 
-    def folds(self, norm: FoldedNorm, ndim: int) -> bool:
-        if "folds" not in self.cache and norm is self.norm:
+    def folds(self, norm: FoldedNorm, ndim: int, snapshot: Snapshot | None = None) -> bool:
+        if norm is not self.norm or self.slot.input_axis != 1 - ndim:
+            return False
+        known = {} if snapshot is None else snapshot.derived
+        if "folds" not in known:
             assert self.packed is not None
             # A negative gain negates its channel's codes, and int8 has no 128.
             negated = self.packed.centered()[norm.gain < 0]
-            self.cache["folds"] = self.holds_gain or not bool((negated == -128).any())
-        return norm is self.norm and self.slot.input_axis == 1 - ndim and self.cache["folds"]
+            known["folds"] = self.holds_gain or not bool((negated == -128).any())
+        return known["folds"]
 
     def kernel_for(
-        self, layer: Any, shape: tuple[int, ...], folded: bool, output: Grid | None
+        self, snapshot: Snapshot, shape: tuple[int, ...], folded: bool, output: Grid | None
     ) -> Callable[[Tensor], Tensor]:
         """The integer kernel for codes of this shape, packed on first use."""
         unbatched = self.slot.input_axis != -1 and len(shape) == -(self.slot.input_axis or 0)
         key = (folded, output and output[:2])
-        if (kernel := self.cache.get(key)) is None:
-            kernel = self.cache[key] = self._pack(layer, folded, output, (1, *shape) if unbatched else shape)
+        if (kernel := snapshot.derived.get(key)) is None:
+            batched = (1, *shape) if unbatched else shape
+            kernel = snapshot.derived[key] = self._pack(snapshot.bias, folded, output, batched)
             if not kernel.integer and self.engine != "reference":
                 warnings.warn(
                     f"{self.name} runs as {kernel.name} on the engine {self.engine!r}.", stacklevel=2
@@ -110,9 +121,12 @@ class IntegerUnit(Frozen):
 
     def product(self, layer: Any, folded: bool) -> Product:
         """The int8 weight and int32 bias, with BatchNorm folded in if asked."""
+        return self._product(self.slot.read_bias(layer), folded)
+
+    def _product(self, bias: Tensor | None, folded: bool) -> Product:
         assert self.packed is not None and self.input is not None and self.slot.op is not None
         codes, grid = self.packed.centered(), self.input.grid
-        scale, bias = self.packed.qparams()[0].expand(len(codes)), self.slot.read_bias(layer)
+        scale = self.packed.qparams()[0].expand(len(codes))
         if self.norm is not None and folded != self.holds_gain:
             scale = scale * self.norm.gain if folded else (scale / self.norm.gain).nan_to_num(0, 0, 0)
         if self.norm is not None and folded:
@@ -130,13 +144,14 @@ class IntegerUnit(Frozen):
         """Name what computes this product, and say whether it multiplies integers."""
         if self.exchanges_codes:
             assert self.packed is not None and self.input is not None
-            used = [kernel for key, kernel in self.cache.items() if isinstance(key, tuple)]
+            snapshot = self._snapshot(layer)
+            used = [kernel for key, kernel in snapshot.derived.items() if isinstance(key, tuple)]
             if not used:
                 shape = (1, self.packed.shape[1] * self.slot.groups, *[64] * (len(self.packed.shape) - 2))
                 folded = self.norm is not None and self.folds(self.norm, len(shape))
-                used = [self._pack(layer, folded, Grid(1.0, 0) if self.feeds_codes else None, shape)]
+                used = [self._pack(snapshot.bias, folded, Grid(1.0, 0) if self.feeds_codes else None, shape)]
             return ", ".join(dict.fromkeys(k.name for k in used)), all(k.integer for k in used)
-        if (linear := self._linear()) is not None:
+        if (linear := self._linear(layer)) is not None:
             return linear.name, linear.integer
         return "float" if self.packed is None else UnpackingLinear.name, False
 
@@ -146,7 +161,7 @@ class IntegerUnit(Frozen):
         bias = self.slot.read_bias(layer)
         if self.exchanges_codes:
             bias = self._off_cpu_bias(bias, x)
-        elif (linear := self._linear()) is not None:
+        elif (linear := self._linear(layer)) is not None:
             return linear(x, bias)
         return self.slot.op(self.quantize_input(x), self.weight(layer), bias)
 
@@ -159,30 +174,50 @@ class IntegerUnit(Frozen):
         step = self.input.qparams(x)[0] * self.packed.qparams()[0]
         return rounded_bias(bias, step, affine, self.holds_gain, self.dtype)
 
-    def _linear(self) -> UnpackingLinear | None:
-        if "linear" not in self.cache:
-            packed = self.packed if isinstance(self.slot.op, ops.Linear) and not self.holds_gain else None
-            self.cache["linear"] = None if packed is None else select_linear(self.engine, packed, self.input)
-        return self.cache["linear"]
+    def _snapshot(self, layer: Any) -> Snapshot:
+        """What holds the packed kernels. It is new if a tensor that they were packed from has changed."""
+        name, bias = self.slot.bias, None
+        if name is not None and self.exchanges_codes:  # other products read the bias at each call
+            bias = layer._parameters[name] if name in layer._parameters else getattr(layer, name)
+        tensors: list[Any] = [] if bias is None else [bias]
+        for part in (*self._modules.values(), self.norm):
+            if part is not None:
+                tensors += part._buffers.values()
+        snapshot = self.cache.get("snapshot")
+        if snapshot is None or not snapshot.matches(tensors):
+            assert self.packed is not None
+            length = self.packed.shape[0] if bias is None else len(bias)
+            snapshot = self.cache["snapshot"] = Snapshot(tensors, length, self.slot.read_bias(layer))
+        return snapshot
 
-    def _pack(self, layer: Any, folded: bool, output: Grid | None, shape: tuple[int, ...]) -> Kernel:
+    def _linear(self, layer: Any) -> UnpackingLinear | None:
+        if not isinstance(self.slot.op, ops.Linear) or (packed := self.packed) is None or self.holds_gain:
+            return None
+        derived = self._snapshot(layer).derived
+        if "linear" not in derived:
+            derived["linear"] = select_linear(self.engine, packed, self.input)
+        return derived["linear"]
+
+    def _pack(self, bias: Tensor | None, folded: bool, output: Grid | None, shape: tuple[int, ...]) -> Kernel:
         return engines.select_kernel(
-            self.engine, self.product(layer, folded), output and Grid(*output[:2]), shape
+            self.engine, self._product(bias, folded), output and Grid(*output[:2]), shape
         )
 
     def _gain(self, ndim: int) -> Tensor:
         assert self.norm is not None
         return self.norm.gain.view(-1, *[1] * (ndim - 1))
 
-    def _expect(self, shape: tuple[int, ...]) -> tuple[Grid, tuple[int, ...]]:
-        """The grid that an input of this shape must be on, and the output's shape."""
+    def _expect(self, layout: Layout) -> tuple[Grid, Layout]:
+        """The grid that such an input must be on, and the output's layout."""
         assert self.packed is not None and self.input is not None and self.slot.op is not None
         axis, channels = self.slot.input_axis or -1, self.packed.shape[1] * self.slot.groups
+        shape = layout.shape
         if len(shape) < -axis or shape[axis] != channels or (axis < -1 and len(shape) > 1 - axis):
             raise RuntimeError(
                 f"{self.name} takes {channels} channels on axis {axis}, but got the shape {shape}."
             )
-        return self.input.grid, self.slot.op.output_shape(shape, self.packed.shape)
+        output = layouts.after_product(layout, self.slot.op, tuple(self.packed.shape), self.channels_last)
+        return self.input.grid, output
 
     def extra_repr(self) -> str:
         return f"engine={self.engine}"

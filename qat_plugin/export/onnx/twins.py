@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from qat_plugin.export.onnx import weights
 from qat_plugin.export.onnx.activations import StaticTwin, input_twin
 from qat_plugin.export.onnx.marks import Marks, Stored, mark
+from qat_plugin.inference import layouts
 from qat_plugin.inference.assemble import child_name
 from qat_plugin.inference.unit import IntegerUnit
 from qat_plugin.numerics import ops
@@ -27,9 +28,18 @@ def install_twins(model: nn.Module, marks: Marks) -> None:
             attached.units[key] = UnitTwin(unit, module, marks)
         for handle, hook in module._forward_hooks.items():
             if hook is attached.output:
-                module._forward_hooks[handle] = StaticTwin(
-                    marks, hook.spec, *hook.qparams(module).tolist()
-                ).on_output
+                twin = StaticTwin(marks, hook.spec, *hook.qparams(module).tolist())
+                module._forward_hooks[handle] = partial(_quantize_output, twin)
+
+
+def _quantize_output(twin: StaticTwin, module: nn.Module, args: Any, output: Any) -> Any:
+    result = twin.on_output(module, args, output)
+    return result if result is output else _strided_like(output, result)
+
+
+def _strided_like(x: Tensor, marked: Tensor) -> Tensor:
+    """Marks are contiguous, but a later `view` may need the strides of `x`. The graph keeps no such copy."""
+    return marked if x.is_contiguous() else torch.ops.aten.copy(torch.empty_like(x), marked)
 
 
 class UnitTwin:
@@ -80,7 +90,7 @@ class UnitTwin:
         return compute()
 
     def quantize_input(self, x: Tensor) -> Tensor:
-        return x if self.input is None else self.input(x)
+        return x if self.input is None else _strided_like(x, self.input(x))
 
     def weight(self, layer: Any) -> Tensor:
         if self.packed is None:
@@ -114,6 +124,8 @@ class UnitTwin:
         else:
             weight = self._regained(weight, folded, axis=int(self.swapped))
             bias = fold_bias(bias, self.gain, self.shift) if folded else bias
+        if self.unit.channels_last:
+            weight = weight.clone(memory_format=layouts.weight_format(weight.ndim, True))
         if isinstance(op, ops.Linear) and self.swapped:
             if bias is None:
                 return x @ weight

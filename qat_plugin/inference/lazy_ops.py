@@ -1,0 +1,311 @@
+"""The only ops that leave an `IntegerTensor` lazy, by function object and by the form of their arguments.
+
+The layout of a result, and whether it is a view, is learnt by running the op once on empty floats. That also
+raises torch's own errors at the call that has earned them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from qat_plugin.inference import engines
+from qat_plugin.inference.deferred import Deferred
+from qat_plugin.inference.layouts import Layout
+from qat_plugin.inference.tensor import HANDLERS, Args, Handler, IntegerTensor, Kwargs, call_with, layout_of
+from qat_plugin.inference.values import Codes, Computed, Picked, Real, Sum, Value, clamp, engine_of
+
+_CONSTANTS = {int, float, bool, str, type(None), type(...), torch.memory_format}
+_SEQUENCES = {tuple, list, torch.Size}
+_IN_PLACE = {torch.relu_, Tensor.relu_, F.hardtanh_, Tensor.sigmoid_, Tensor.tanh_}
+_IN_PLACE |= {Tensor.add_, Tensor.__iadd__, Tensor.mul_, Tensor.__imul__}
+_BOUNDS = dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), (0.0, math.inf))
+_BOUNDS[F.relu6] = (0.0, 6.0)
+
+
+class _Outcome(NamedTuple):
+    """What an op does to float tensors."""
+
+    layouts: tuple[Layout, ...]
+    is_tuple: bool
+    is_view: bool
+    is_input: bool
+
+
+_outcomes: dict[Any, _Outcome] = {}
+
+
+def _signature(arg: Any, tensors: bool) -> Any:
+    """All that an argument tells about the result's layout. Raises LookupError for any other kind of it."""
+    cls = type(arg)
+    if cls in _CONSTANTS:
+        return cls, arg  # x[1] is not x[True]
+    if cls in _SEQUENCES:
+        return cls, *[_signature(item, tensors) for item in arg]
+    if cls is slice:
+        return cls, _signature((arg.start, arg.stop, arg.step), False)
+    if tensors and isinstance(arg, IntegerTensor) and arg.value is not None:
+        return arg.float_layout
+    ordinary = tensors and cls in (Tensor, nn.Parameter) and arg.is_cpu and arg.layout == torch.strided
+    if ordinary and not (arg.is_nested or (arg.requires_grad and torch.is_grad_enabled())):
+        return Layout.of(arg)
+    raise LookupError
+
+
+def _key(func: Any, args: Args, kwargs: Kwargs, tensors: bool) -> Any:
+    """None unless all arguments are known. `tensors` allows tensors after the first."""
+    try:
+        rest = [_signature(arg, tensors) for arg in (*args[1:], *kwargs.values())]
+        return func, torch.is_autocast_enabled("cpu"), _signature(args[0], True), *kwargs, *rest
+    except LookupError:
+        return None
+
+
+def _outcome(func: Any, args: Args, kwargs: Kwargs, tensors: bool = False) -> _Outcome | None:
+    if (key := _key(func, args, kwargs, tensors)) is None:
+        return None
+    if (outcome := _outcomes.get(key)) is None:
+        inputs: list[Tensor] = []
+
+        def empty(x: Tensor) -> Tensor:
+            inputs.append(layout_of(x).empty())
+            return inputs[-1]
+
+        result = call_with(empty, func, args, kwargs, Tensor)
+        results = (result,) if isinstance(result, Tensor) else result
+        is_view = all(torch._C._is_alias_of(it, inputs[0]) for it in results)
+        if len(_outcomes) > 4096:
+            _outcomes.clear()
+        outcome = _outcomes[key] = _Outcome(
+            tuple(map(Layout.of, results)), results is result, is_view, result is inputs[0]
+        )
+    return outcome
+
+
+def _waiting(x: Any) -> Value | None:
+    """The value of `x` if it can still end as codes without having been float."""
+    if not isinstance(x, IntegerTensor) or isinstance(x.value, Real | Computed):
+        return None
+    return None if 0 in x.float_layout.shape else x.value
+
+
+def _later(func: Any, args: Args, kwargs: Kwargs) -> Callable[[Any], Any]:
+    """`func` with all but its first argument. Lists are copied, since they may be written to meanwhile."""
+    rest, options = _copied(args[1:]), {key: _copied(option) for key, option in kwargs.items()}
+    return lambda operand: func(operand, *rest, **options)
+
+
+def _copied(arg: Any) -> Any:
+    return type(arg)(map(_copied, arg)) if type(arg) in _SEQUENCES else arg
+
+
+def _metadata(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not isinstance(args[0], IntegerTensor) or args[0].value is None:
+        return None
+    if any(isinstance(arg, Tensor) for arg in (*args[1:], *kwargs.values())):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def _elementwise(func: Any, args: Args, kwargs: Kwargs, value: Value) -> Tensor | None:
+    x = args[0]
+    if func in _IN_PLACE or kwargs.get("inplace"):
+        if x.is_aliased:
+            return None
+        x.value = value
+        return x
+    outcome = _outcome(func, args, kwargs, tensors=True)
+    return outcome and IntegerTensor.of(value, outcome.layouts[0])
+
+
+def _clamp(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    low, high = _BOUNDS.get(func) or (kwargs.get("min_val"), kwargs.get("max_val"))
+    known = len(args) == 1 and type(low) in (int, float) and type(high) in (int, float) and low <= high  # type: ignore[operator]
+    if not known or (value := _waiting(args[0])) is None:
+        return _in_any_layout(func, args, kwargs)
+    return _elementwise(func, args, kwargs, clamp(value, low, high))  # type: ignore[arg-type]
+
+
+def _add(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    if len(args) == 2 and not kwargs:
+        (x, y), (a, b) = args, map(_waiting, args)
+        if isinstance(a, Codes) and isinstance(b, Codes) and x.float_layout.shape == y.float_layout.shape:
+            return _elementwise(func, args, kwargs, Sum(a, b))
+    return _in_any_layout(func, args, kwargs)
+
+
+def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    outcome = _outcome(func, args, kwargs) if kwargs.get("training") is False else None
+    return args[0] if outcome and outcome.is_input else None
+
+
+def _rearrange(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Ops that return their input, views of it or a copy, as its strides have it."""
+    x = args[0]
+    if _waiting(x) is None or (outcome := _outcome(func, args, kwargs)) is None:
+        return None
+    if outcome.is_input:
+        return x
+    on_floats = _later(func, args, kwargs)
+    # Kernels leave codes channels-last, where `view` fails though it works on the float model's tensor.
+    on_codes = partial(_reshaped, outcome.layouts[0].shape) if func is Tensor.view else on_floats
+
+    def part(index: int, layout: Layout) -> IntegerTensor:
+        def take(apply: Any, tensor: Tensor) -> Tensor:
+            return apply(tensor)[index] if outcome.is_tuple else apply(tensor)
+
+        result = _pick([x], lambda tensors, _: take(on_codes, tensors[0]), layout)
+        if outcome.is_view:
+            x.add_view(result, partial(take, on_floats))
+        return result
+
+    parts = tuple(part(index, layout) for index, layout in enumerate(outcome.layouts))
+    return parts if outcome.is_tuple else parts[0]
+
+
+def _reshaped(shape: tuple[int, ...], x: Tensor) -> Tensor:
+    return x.reshape(shape)
+
+
+def _index(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    items = args[1] if type(args[1]) is tuple else args[1:]
+    basic = all(type(item) in (int, slice) or item is None or item is ... for item in items)
+    return _rearrange(func, args, kwargs) if basic else None
+
+
+def _pad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    if (outcome := _outcome(func, args, kwargs)) is None:
+        return None
+    sides, mode = tuple(args[1]), kwargs["mode"]
+    if mode != "constant" and len(outcome.layouts[0].shape) != len(sides) // 2 + 2:
+        return None  # as in `_batched`
+    if _waiting(args[0]) is None or kwargs["value"]:
+        return _in_any_layout(func, args, kwargs)
+
+    def pick(tensors: list[Tensor], zero: int) -> Tensor:
+        return F.pad(tensors[0], sides, mode, zero if mode == "constant" else None)
+
+    return _pick(args[:1], pick, outcome.layouts[0])
+
+
+def _interpolate(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    factor = kwargs["scale_factor"] or ()
+    if _waiting(args[0]) is None or kwargs["mode"] not in ("nearest", "nearest-exact"):
+        return None
+    if (outcome := _outcome(func, args, kwargs)) is None:
+        return None
+    # For other factors, the pixels that torch picks depend on the layout.
+    if any(it % 1 for it in (factor if type(factor) in _SEQUENCES else [factor])):
+        return None
+    resize = _later(func, args, kwargs)
+    return _pick(args[:1], lambda tensors, _: resize(tensors[0]), outcome.layouts[0])
+
+
+def _batched(axes: int, handler: Handler, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Without a batch axis, torch's pools refuse some of the layouts that kernels leave."""
+    is_batch = isinstance(args[0], IntegerTensor) and len(args[0].float_layout.shape) == axes + 2
+    return handler(func, args, kwargs) if is_batch else None
+
+
+def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    if (value := _waiting(args[0])) is None or (outcome := _outcome(func, args, kwargs)) is None:
+        return _in_any_layout(func, args, kwargs)
+    options = {key: option for key, option in kwargs.items() if key != "return_indices"}
+    dilation = options.get("dilation", args[4] if len(args) > 4 else 1)
+    if dilation not in (1, (1, 1), (1, 1, 1)):  # a window with gaps may see only padding, which is -inf
+        return _in_any_layout(func, args, kwargs)
+    is_image = len(outcome.layouts[0].shape) == 4
+    pool = _later(func, args, kwargs)
+    pool_codes = _later(partial(engines.max_pool, engine_of(value)), args, options)
+
+    def pick(tensors: list[Tensor], zero: int) -> Tensor:
+        (tensor,) = tensors
+        if tensor.dtype != torch.uint8:
+            return pool(tensor)
+        return pool_codes(tensor) if is_image else pool(tensor.float()).to(torch.uint8)
+
+    return _pick(args[:1], pick, outcome.layouts[0])
+
+
+def _cat(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    if any(_waiting(x) is None for x in args[0]) or (outcome := _outcome(func, args, kwargs)) is None:
+        return _in_any_layout(func, args, kwargs)
+    join = _later(func, args, kwargs)
+    return _pick(args[0], lambda tensors, _: join(tensors), outcome.layouts[0])
+
+
+def _pick(operands: Sequence[Any], pick: Callable[[list[Tensor], int], Tensor], layout: Layout) -> Any:
+    values = tuple(x.value for x in operands)
+    codes = [value for value in values if isinstance(value, Codes)]
+    if len(codes) == len(values) and len({value.grid[:2] for value in codes}) == 1:
+        grids = [value.grid for value in codes]
+        zero = grids[0].zero_point
+        grid = grids[0]._replace(
+            low=min(zero, *(g.low for g in grids)), high=max(zero, *(g.high for g in grids))
+        )
+        picked = Deferred(lambda *tensors: pick(list(tensors), zero), *[value.tensor for value in codes])
+        return IntegerTensor.of(Codes(picked, grid, codes[0].engine), layout)
+    return IntegerTensor.of(Picked(values, pick), layout)
+
+
+def _batch_norm(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    return _in_any_layout(func, args, kwargs) if kwargs["training"] is False else None
+
+
+def _in_any_layout(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """Float ops that make new memory or work in place. The kernels' layout spares a pair of transposes."""
+    first, in_place = args[0], func in _IN_PLACE or kwargs.get("inplace")
+
+    def real(x: IntegerTensor) -> Tensor:
+        if x.value is None or x.is_aliased:
+            return x.to_float()
+        tensor = x.value.real().to(x.float_layout.dtype)
+        if not isinstance(x.value, Codes) or (in_place and x is first):
+            x.value = Real(tensor)  # so that a kernel does not run twice
+        return tensor
+
+    if in_place:
+        if _key(func, args, kwargs, tensors=True) is None:
+            return None
+        call_with(real, func, args, kwargs)
+        return first
+    if (outcome := _outcome(func, args, kwargs, tensors=True)) is None or outcome.is_view:
+        return None
+    result, layout = call_with(real, func, args, kwargs), outcome.layouts[0]
+    return result if result.stride() == layout.strides else IntegerTensor.of(Real(result), layout)
+
+
+def _register(handler: Handler, names: str, *owners: Any) -> None:
+    """For each name, every spelling of it that the owners have."""
+    found = (getattr(owner, name, None) for owner in owners or (torch, Tensor, F) for name in names.split())
+    HANDLERS.update(dict.fromkeys(filter(None, found), handler))
+
+
+def _getters(names: str) -> list[Any]:
+    return [getattr(Tensor, name).__get__ for name in names.split()]
+
+
+_register(_metadata, "size dim ndimension numel __len__ stride is_contiguous is_floating_point", Tensor)
+_register(_metadata, "numel is_floating_point", torch)
+HANDLERS.update(dict.fromkeys(_getters("shape ndim dtype device layout requires_grad"), _metadata))
+HANDLERS.update(dict.fromkeys(_getters("is_cpu is_cuda is_meta is_nested is_sparse is_quantized"), _metadata))
+_register(_clamp, "relu relu_ relu6 hardtanh")
+_register(_add, "add add_ __add__ __iadd__ __radd__")
+_register(_dropout, "dropout dropout1d dropout2d dropout3d", F)
+_register(_rearrange, "view reshape flatten unflatten permute transpose squeeze unsqueeze")
+_register(_rearrange, "contiguous chunk split")
+_register(_index, "__getitem__", Tensor)
+_register(_pad, "pad", F)
+_register(_interpolate, "interpolate", F)
+_register(_cat, "cat concat concatenate")
+_register(_batch_norm, "batch_norm", F)
+_register(_in_any_layout, "mul mul_ __mul__ __imul__ __rmul__ mean sigmoid sigmoid_ tanh tanh_")
+_register(_in_any_layout, "silu gelu mish elu leaky_relu hardswish hardsigmoid hardtanh_", F)
+for _axes in (1, 2, 3):
+    _register(partial(_batched, _axes, _max_pool), f"max_pool{_axes}d")
+    _register(partial(_batched, _axes, _in_any_layout), f"avg_pool{_axes}d adaptive_avg_pool{_axes}d", F)
