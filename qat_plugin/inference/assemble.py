@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.rules import lineage
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.inference import scope
+from qat_plugin.inference import layouts, scope
 from qat_plugin.inference.copying import WEIGHT_HOOKS, copy_without_weights
 from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
 from qat_plugin.inference.unit import IntegerUnit
@@ -30,13 +30,14 @@ def assemble(model: nn.Module, parts: Parts) -> nn.Module:
     """Return a CPU copy of `model` in eval mode that holds `parts`, and none of the weights they replace."""
     with torch.inference_mode(False), torch.no_grad():
         result = copy_without_weights(model, parts.units, parts.norms)
-    modules = tree.named_modules(result)
+    modules, sources = tree.named_modules(result), tree.named_modules(model)
     tree.attach(result).engine = parts.engine
     for name, units in parts.units.items():
         attached = tree.attach(modules[name])
         attached.units, attached.engine = units, parts.engine
         for key, unit in units.items():
             modules[name].add_module(child_name(key), unit)
+            unit.channels_last = layouts.is_channels_last(sources[name]._parameters.get(unit.slot.weight))
     for name, reason in parts.float_reasons.items():
         tree.attach(modules[name]).float_reason = reason
     for name, (spec, qparams) in parts.outputs.items():
