@@ -5,9 +5,12 @@ sixth of a small net's time.
 """
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
+
+_tensor_of = attrgetter("_tensor")
 
 
 class Deferred:
@@ -21,20 +24,24 @@ class Deferred:
         self._tensor: Any = None if operands else step
 
     def get(self) -> Tensor:
+        if not self._operands:
+            return self._tensor
         # No recursion, as a model may be deeper than Python's stack.
-        order, reached, pending = [], set(), [(self, False)]
+        order, reached, pending = [], set(), [self]
         while pending:
-            node, is_ready = pending.pop()
-            if is_ready:
-                order.append(node)
-            elif node._operands and node not in reached:
+            node = pending[-1]
+            for operand in node._operands:
+                if operand._operands and operand not in reached:
+                    pending.append(operand)
+                    break
+            else:
                 reached.add(node)
-                pending += [(node, True), *[(operand, False) for operand in node._operands]]
+                order.append(pending.pop())
         # Nothing here may hold a node that has run, so that its tensor goes with its last reader.
-        del reached
+        del reached, operand
         order.reverse()
         while order:
             node = order.pop()
-            node._tensor = node._step(*[operand._tensor for operand in node._operands])
+            node._tensor = node._step(*map(_tensor_of, node._operands))
             node._operands = ()
         return self._tensor

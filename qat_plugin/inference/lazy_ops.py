@@ -88,7 +88,7 @@ def _outcome(func: Any, args: Args, kwargs: Kwargs, tensors: bool = False) -> _O
 
 def _waiting(x: Any) -> Value | None:
     """The value of `x` if it can still end as codes without having been float."""
-    if not isinstance(x, IntegerTensor) or isinstance(x.value, Real | Computed):
+    if not isinstance(x, IntegerTensor) or type(x.value) in (Real, Computed):
         return None
     return None if 0 in x.float_layout.shape else x.value
 
@@ -227,7 +227,10 @@ def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
         (tensor,) = tensors
         if tensor.dtype != torch.uint8:
             return pool(tensor)
-        return pool_codes(tensor) if is_image else pool(tensor.float()).to(torch.uint8)
+        if not is_image:
+            return pool(tensor.float()).to(torch.uint8)
+        # `reshape` can leave an odd stride on a batch of one, and torch's pool then misreads the layout.
+        return pool_codes(tensor.to(memory_format=torch.channels_last))
 
     return _pick(args[:1], pick, outcome.layouts[0])
 

@@ -25,7 +25,7 @@ class Snapshot:
         ]
 
     def matches(self, tensors: list[Tensor]) -> bool:
-        if [tensor.data_ptr() for tensor in tensors] != self._addresses:
+        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
             return False
         for tensor, version in self._versions:
             if tensor._version != version:

@@ -35,7 +35,8 @@ class IntegerTensor(Tensor):
 
     @classmethod
     def of(cls, value: Value, layout: Layout) -> Self:
-        self = Tensor._make_wrapper_subclass(cls, layout[0], layout[1], None, None, layout[2], device=_CPU)
+        shape, strides, dtype = layout
+        self = Tensor._make_wrapper_subclass(cls, shape, strides, None, None, dtype, torch.strided, _CPU)
         torch._C._set_storage_access_error_msg(self, _NO_MEMORY)  # or it would get a null pointer
         self.value, self.float_layout = value, layout
         return self

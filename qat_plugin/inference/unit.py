@@ -108,7 +108,7 @@ class IntegerUnit(Frozen):
         self, snapshot: Snapshot, shape: tuple[int, ...], folded: bool, output: Grid | None
     ) -> Callable[[Tensor], Tensor]:
         """The integer kernel for codes of this shape, packed on first use."""
-        unbatched = self.slot.input_axis != -1 and len(shape) == -(self.slot.input_axis or 0)
+        unbatched = -len(shape) == self.slot.input_axis != -1
         key = (folded, output and output[:2])
         if (kernel := snapshot.derived.get(key)) is None:
             batched = (1, *shape) if unbatched else shape

@@ -44,10 +44,10 @@ class Codes(NamedTuple):
     def codes(self, grid: Grid) -> Deferred:
         if grid == self.grid:
             return self.tensor
-        if grid[:2] != self.grid[:2]:
-            own = self.grid
+        own = self.grid
+        if grid.scale != own.scale or grid.zero_point != own.zero_point:
             return Deferred(lambda codes: engines.quantize(engines.dequantize(codes, own), grid), self.tensor)
-        within = grid.low <= self.grid.low and self.grid.high <= grid.high
+        within = grid.low <= own.low and own.high <= grid.high
         return (
             self.tensor if within else Deferred(lambda codes: codes.clamp(grid.low, grid.high), self.tensor)
         )

@@ -76,6 +76,7 @@ LAZY = [
     lambda a, b: (F.interpolate(a, scale_factor=2), F.interpolate(a, (3, 5), mode="nearest-exact")),
     lambda a, b: (F.max_pool2d(a, 3, 2, 1, ceil_mode=True), torch.max_pool2d(a, [2])),
     lambda a, b: (F.max_pool1d(a.flatten(2), 2), F.max_pool3d(a[:, :, None], (1, 2, 2))),
+    lambda a, b: F.max_pool2d(a[:1].reshape(1, *a.shape[1:]), 2),
     lambda a, b: torch.cat([a, b], 1),
     lambda a, b: torch.concatenate((a, b), axis=-1),
 ]
