@@ -63,7 +63,9 @@ class IntegerTensor(Tensor):
         kwargs, handler = kwargs or {}, HANDLERS.get(func)
         if handler and args and "out" not in kwargs and (result := handler(func, args, kwargs)) is not None:
             return result
-        return call_with(_make_plain, func, args, kwargs)
+        result = call_with(_make_plain, func, args, kwargs)
+        still_wrapped = args and isinstance(args[0], IntegerTensor)
+        return args[0] if still_wrapped and result is args[0].to_float() else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
