@@ -44,10 +44,10 @@ class Codes(NamedTuple):
     def codes(self, grid: Grid) -> Deferred:
         if grid == self.grid:
             return self.tensor
-        if grid[:2] != self.grid[:2]:
-            own = self.grid
+        own = self.grid
+        if grid.scale != own.scale or grid.zero_point != own.zero_point:
             return Deferred(lambda codes: engines.quantize(engines.dequantize(codes, own), grid), self.tensor)
-        within = grid.low <= self.grid.low and self.grid.high <= grid.high
+        within = grid.low <= own.low and own.high <= grid.high
         return (
             self.tensor if within else Deferred(lambda codes: codes.clamp(grid.low, grid.high), self.tensor)
         )
@@ -60,19 +60,19 @@ class LayerOutput(NamedTuple):
     """A layer's product, not yet computed, with or without its BatchNorm."""
 
     unit: Any
-    layer: Any
+    snapshot: Any  # the unit's, when the layer was called
     input: Deferred
     input_shape: tuple[int, ...]
     folded: bool
 
     def codes(self, grid: Grid) -> Deferred:
-        codes = Deferred(self.unit.kernel_for(self.layer, self.input_shape, self.folded, grid), self.input)
+        codes = Deferred(self.unit.kernel_for(self.snapshot, self.input_shape, self.folded, grid), self.input)
         if grid.low == 0 and grid.high == 255:
             return codes
         return Deferred(lambda tensor: tensor.clamp_(grid.low, grid.high), codes)
 
     def real(self) -> Tensor:
-        return self.unit.kernel_for(self.layer, self.input_shape, self.folded, None)(self.input.get())
+        return self.unit.kernel_for(self.snapshot, self.input_shape, self.folded, None)(self.input.get())
 
 
 class Sum(NamedTuple):
