@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from qat_plugin.config.specs import QuantSpec, Scheme
+from qat_plugin.config.values import check_flags
 from qat_plugin.numerics.formats import Format
 
 _ONNXRUNTIME_LACKS = ("float4e2m1", "float6e2m3", "float6e3m2", "e8m0")
@@ -60,6 +61,7 @@ ENGINES = {
 def engine_limits(engine: str, *, full_range_weights: bool = False) -> Limits:
     if not isinstance(engine, str) or engine.lower() not in ENGINES:
         raise ValueError(f"Unknown engine {engine!r}; use one of {', '.join(ENGINES)}.")
+    check_flags(full_range_weights=full_range_weights)
     limits = ENGINES[engine.lower()]
     return dataclasses.replace(limits, seven_bit_weights=False) if full_range_weights else limits
 

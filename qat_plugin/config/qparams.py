@@ -3,9 +3,16 @@
 import math
 from dataclasses import dataclass
 
+from qat_plugin.config.values import as_number
+
 
 class _Kind:
     """LightningCLI saves a pure dataclass by its fields alone, and would read `MSE()` back as `MinMax()`."""
+
+    def _take_numbers(self, **examples: float) -> None:
+        for key, example in examples.items():
+            number = as_number(f"{type(self).__name__}'s {key}", getattr(self, key), example)
+            object.__setattr__(self, key, number)
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class EMA(_Kind):
     decay: float = 0.99
 
     def __post_init__(self) -> None:
+        self._take_numbers(decay=0.99)
         if not 0 <= self.decay < 1:
             raise ValueError(f"EMA's decay is {self.decay!r}; give a number from 0 to below 1, such as 0.99.")
 
@@ -31,6 +39,7 @@ class Percentile(_Kind):
     q: float = 99.99
 
     def __post_init__(self) -> None:
+        self._take_numbers(q=99.9)
         if not 50 < self.q <= 100:
             raise ValueError(f"Percentile's q is {self.q!r}; give a percentage above 50, such as 99.9.")
 
@@ -53,9 +62,10 @@ class Fixed(_Kind):
     zero_point: int = 0
 
     def __post_init__(self) -> None:
+        self._take_numbers(scale=0.1, zero_point=0)
         if not (math.isfinite(self.scale) and self.scale > 0):
             raise ValueError(f"Fixed's scale is {self.scale!r}; give a finite number above 0.")
-        if self.zero_point != int(self.zero_point):
+        if self.zero_point % 1 != 0:
             raise ValueError(f"Fixed's zero_point is {self.zero_point!r}; give a whole number.")
 
 
@@ -72,6 +82,7 @@ class Learned(_Kind):
     def __post_init__(self) -> None:
         if not isinstance(self.init, Observed):
             raise TypeError(f"Learned's init is {self.init!r}; give MinMax(), EMA(), Percentile() or MSE().")
+        self._take_numbers(lr=0.003)
         if not 0 < self.lr < 1:
             raise ValueError(f"Learned's lr is {self.lr!r}; give a number between 0 and 1, such as 0.003.")
 

@@ -5,10 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, get_args
 
 from qat_plugin.config.qparams import Dynamic, Fixed, QParams
+from qat_plugin.config.values import as_flag, as_number
 from qat_plugin.numerics.formats import Format, get_format
 from qat_plugin.numerics.scales import SCALE_FORMATS
 
 GRANULARITIES = ("tensor", "channel", "token", "block")
+_FLAGS = ("symmetric", "narrow_range")
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,17 @@ class QuantSpec:
 
     def __post_init__(self) -> None:
         fmt = get_format(self.format)
+        if self.symmetric is None:  # as false, it would be the opposite of the default
+            raise TypeError("symmetric is None; give True or False.")
+        for key in _FLAGS:
+            object.__setattr__(self, key, as_flag(key, getattr(self, key)))
+        if self.block_size is not None:
+            object.__setattr__(self, "block_size", as_number("block_size", self.block_size, 32))
         if not isinstance(self.qparams, QParams):
             names = ", ".join(f"{kind.__name__}()" for kind in get_args(QParams))
             raise TypeError(f"qparams is {self.qparams!r}; give one of {names}.")
         for key, choices in (("granularity", GRANULARITIES), ("scale_format", SCALE_FORMATS)):
-            if getattr(self, key) not in choices:
+            if getattr(self, key) not in tuple(choices):
                 raise ValueError(f"Unknown {key} {getattr(self, key)!r}; use one of {', '.join(choices)}.")
         if self.granularity == "block" and not (isinstance(self.block_size, int) and self.block_size > 0):
             raise ValueError(f"block_size is {self.block_size!r}; blocks need a size, such as block_size=32.")
@@ -110,7 +118,17 @@ def spec_to_data(spec: QuantSpec | None) -> dict[str, Any] | None:
 
 
 def spec_from_data(data: dict[str, Any] | None) -> QuantSpec | None:
-    return None if data is None else QuantSpec(**{**data, "qparams": _qparams_from_data(data["qparams"])})
+    if data is None:
+        return None
+    return QuantSpec(**as_trained({**data, "qparams": _qparams_from_data(data["qparams"])}))
+
+
+def as_trained(stored: dict[str, Any]) -> dict[str, Any]:
+    """Stored fields as training read them. Version 0.1.0 took any flag by its truth, and True for 1."""
+    return {
+        key: bool(value) if key in _FLAGS else int(value) if isinstance(value, bool) else value
+        for key, value in stored.items()
+    }
 
 
 def _qparams_to_data(qparams: QParams) -> dict[str, Any]:
@@ -121,4 +139,4 @@ def _qparams_to_data(qparams: QParams) -> dict[str, Any]:
 def _qparams_from_data(data: dict[str, Any]) -> QParams:
     kinds = {kind.__name__: kind for kind in get_args(QParams)}
     fields = {k: _qparams_from_data(v) if isinstance(v, dict) else v for k, v in data.items() if k != "kind"}
-    return kinds[data["kind"]](**fields)
+    return kinds[data["kind"]](**as_trained(fields))
