@@ -13,6 +13,7 @@ As in `onnx.reference`, the division runs in half precision when `x` and the sca
 import torch
 from torch import Tensor
 
+from qat_plugin.config.values import check_flags
 from qat_plugin.numerics import arithmetic, fake_quant
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.tiling import Tiling
@@ -36,6 +37,7 @@ def quantize(
 
     `saturate=False` lets the float8 formats overflow to NaN or infinity. The others always saturate.
     """
+    check_flags(saturate=saturate)
     fmt = get_format(format)
     scale, zero_point, tiling = _qparams(x, scale, zero_point, axis, block_size)
     x = _with_division_precision(x, scale, tiling)
@@ -78,6 +80,7 @@ def fake_quantize(
     The gradient passes straight through to `x`, except where it clips. A scale or zero point that
     requires a gradient gets that of learned step size quantization, with no gradient scaling.
     """
+    check_flags(saturate=saturate)
     fmt = get_format(format)
     scale, zero_point, tiling = _qparams(x, scale, zero_point, axis, block_size)
     if not x.is_floating_point():

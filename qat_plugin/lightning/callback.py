@@ -14,6 +14,7 @@ from qat_plugin.config.presets import resolve_scheme
 from qat_plugin.config.rules import Rule, check_rules
 from qat_plugin.config.schedule import Phase, Schedule
 from qat_plugin.config.specs import Scheme
+from qat_plugin.config.values import check_flags
 from qat_plugin.extras import require
 from qat_plugin.inference.engines import resolve_engine
 from qat_plugin.lightning import distributed, hooks, results, spawn
@@ -61,6 +62,7 @@ class QATCallback(spawn.KeepsResults, Callback):
         verify: bool = False,
     ) -> None:
         _join_lightning()
+        check_flags(equalize=equalize, compensate=compensate, verify=verify)
         limits = engine_limits(engine, full_range_weights=full_range_weights)
         self._setup = Setup(resolve_scheme(scheme), check_rules(rules), limits)
         if limits.engine == "onnxruntime":

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from qat_plugin.config.values import check_flags
 from qat_plugin.training import tree
 from qat_plugin.training.accuracy import equalization
 from qat_plugin.training.accuracy.compensation import Compensation
@@ -29,6 +30,7 @@ def calibrate(
         equalize: First even out ranges between neighbouring layers. This changes weights, not the function.
         compensate: Move the weights of Linears so that their rounding errors cancel on these inputs.
     """
+    check_flags(equalize=equalize, compensate=compensate)
     context: Context = tree.context_of(model)
     if equalize and context.planned:
         raise ValueError(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from qat_plugin.config.values import check_flags
 from qat_plugin.export.files import copy_atomically
 from qat_plugin.export.onnx.copying import reference_copy
 from qat_plugin.export.onnx.tracing import Call
@@ -43,6 +44,7 @@ def export_onnx(
         quantized_io: Take and return integer codes, whose qparams are in the metadata. An output that has
             no quantizer gets the range that it has for `example_inputs`, so pass a typical batch.
     """
+    check_flags(quantized_io=quantized_io)
     require("onnxscript", extra="onnx")
     from qat_plugin.export.onnx import running
     from qat_plugin.export.onnx.graph import build_graph

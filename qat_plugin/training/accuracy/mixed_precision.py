@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qat_plugin.config.presets import resolve_scheme
 from qat_plugin.config.rules import Rule
 from qat_plugin.config.specs import Scheme
+from qat_plugin.config.values import as_number
 from qat_plugin.training import tree
 from qat_plugin.training.calibrate import call
 from qat_plugin.training.calls import aside, main_output
@@ -40,7 +41,7 @@ def suggest_rules(
         raise ValueError(
             f"suggest_rules chooses widths of integer weights, and {scheme!r} has none; try 'w4a8'."
         )
-    if not average_bits >= _WIDTHS[0]:
+    if not as_number("average_bits", average_bits, 4.5) >= _WIDTHS[0]:
         raise ValueError(
             f"average_bits is {average_bits!r}, but the narrowest weights have {_WIDTHS[0]} bits."
         )
