@@ -128,7 +128,8 @@ def _is_training_hook(value: Any) -> bool:
 def _sweep(module: nn.Module, memo: Memo) -> None:
     for table in (vars(module), *(vars(module)[key] for key in _HOOK_TABLES)):
         for key, value in list(table.items()):
-            if value is _Dropped:
+            # Since Python 3.14, deepcopy does not look a function up in the memo.
+            if value is _Dropped or (isinstance(value, FunctionType) and _is_training_hook(value)):
                 del table[key]
             elif isinstance(value, FunctionType):
                 table[key] = _redirect(value, memo)
