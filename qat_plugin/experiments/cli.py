@@ -2,21 +2,27 @@
 
 import argparse
 import logging
+import re
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
 from qat_plugin.config.engines import ENGINES
 from qat_plugin.config.presets import PRESETS
-from qat_plugin.experiments.config import CONFIGS, read_yaml, register, register_recipe
+from qat_plugin.experiments.checks import advice, check
+from qat_plugin.experiments.config import CONFIGS, register, register_recipe
 from qat_plugin.experiments.results import FILE, read_results, table, write_results
-from qat_plugin.experiments.run import CONFIG, run
+from qat_plugin.experiments.run import run
+from qat_plugin.experiments.saved_run import read_config
 
 _SAVED = "recipe=saved_run"
 
@@ -27,12 +33,18 @@ def main() -> None:
     own = parser.parse_known_args()[0].config_dir
     try:
         register(*([own / "recipes"] if own else []))
-        sys.argv[1:] = _with_saved_run(sys.argv[1:])
-    except ValueError as error:
+        sys.argv[1:] = _with_saved_run([re.sub(r"^(recipe=.*)\.yml$", r"\1", it) for it in sys.argv[1:]])
+    except (OSError, ValueError) as error:
         sys.exit(str(error))
     choices = f"scheme: {', '.join(PRESETS)}\nengine: {', '.join(ENGINES)}"
     OmegaConf.register_new_resolver("qat_choices", lambda: choices, replace=True)
-    hydra.main(str(CONFIGS), "qat_train", version_base="1.3")(job)()
+    try:
+        with patch.object(argparse.ArgumentParser, "add_argument", _add_argument):
+            hydra.main(str(CONFIGS), "qat_train", version_base="1.3")(job)()
+    except (SystemExit, ConfigCompositionException) as error:
+        if fix := advice(error):
+            raise SystemExit(fix) from error
+        raise
 
 
 def job(config: DictConfig) -> None:
@@ -44,17 +56,39 @@ def job(config: DictConfig) -> None:
             sys.path.append(source.path)  # so that _target_ finds modules in --config-dir
     _hush_lightning()
     if launch.mode != RunMode.MULTIRUN:
+        _check(config, launch)
         if results := run(config, folder, overrides=overrides):
             print(f"The run is in {folder}")
             Console().print(table({"": [results]}))
         return
     try:
+        _check(config, launch)
         run(config, folder, overrides=overrides, baselines=Path(launch.sweep.dir).absolute() / "baselines")
     except Exception as error:  # raised to Hydra, it would end the sweep before its summary
         logging.getLogger(__name__).exception("This job failed; the others go on.")
         so_far = read_results(folder) if (folder / FILE).exists() else {}
         failure = {"status": "failed", "overrides": overrides, "error": f"{type(error).__name__}: {error}"}
         write_results(folder, so_far | failure)
+
+
+def _check(config: DictConfig, launch: Any) -> None:
+    if config.get("repeat") and _SAVED not in launch.overrides.task:
+        raise ValueError(f"repeat works on the command line only, with no plus: repeat={config.repeat}")
+    if (
+        launch.mode == RunMode.MULTIRUN
+        and config.get("dirpath")
+        and not OmegaConf.is_interpolation(config, "dirpath")
+    ):
+        raise ValueError("Every job would write to one dirpath. Use 'dirpath=FOLDER/${hydra:job.num}'.")
+    check(config, launch)
+
+
+def _add_argument(parser: argparse.ArgumentParser, *names: str, **options: Any) -> argparse.Action:
+    """Since Python 3.14, argparse refuses help that is no string, and Hydra 1.3 gives it a lazy object."""
+    lazy = None if isinstance(options.get("help", ""), str | None) else options.pop("help")
+    action = super(argparse.ArgumentParser, parser).add_argument(*names, **options)
+    action.help = lazy or action.help
+    return action
 
 
 def _with_saved_run(arguments: list[str]) -> list[str]:
@@ -70,13 +104,11 @@ def _with_saved_run(arguments: list[str]) -> list[str]:
                 raise ValueError(
                     f"{argument} brings its own recipe; give only one of recipe, repeat and resume."
                 )
-            if not (folder / CONFIG).is_file():
-                raise ValueError(
-                    f"{folder} holds no {CONFIG}. Name the folder of a run, or of one job of a sweep."
-                )
-            saved = read_yaml(folder / CONFIG)
+            saved = read_config(folder)
             if key == "resume":
                 saved.hydra = {"run": {"dir": str(folder)}, "output_subdir": None}
+            else:
+                saved.pop("dirpath", None)  # it holds the earlier run's model
             register_recipe(_SAVED.partition("=")[2], saved)
             # DDP starts the other ranks with the arguments that this returns.
             return arguments if _SAVED in arguments else [*arguments[:index], _SAVED, *arguments[index:]]
@@ -87,13 +119,13 @@ def _hush_lightning() -> None:
     """Six Trainers would each list the hardware, and advise on choices that the recipes make on purpose."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for advice in (
+    for remark in (
         "does not have many workers",
         "Checkpoint directory .* is not empty",
         "GPU available but not used",
         "LeafSpec",  # Lightning's own use of a name that torch has deprecated
     ):
-        warnings.filterwarnings("ignore", f".*{advice}")
+        warnings.filterwarnings("ignore", f".*{remark}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The keys of `qat-train`, where its YAML files are, and what they mean to `QATCallback`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,30 @@ import yaml  # type: ignore[import-untyped]
 from hydra.core.config_store import ConfigStore
 from hydra.utils import get_class, instantiate
 from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from qat_plugin import QATCallback, QuantSpec, Rule, Schedule, Scheme
+from qat_plugin.config.specs import as_trained
 
 _HERE = Path(__file__).resolve().parent
 # A wheel carries both folders here; a checkout has them at its root.
 _HOME = _HERE if (_HERE / "configs").is_dir() else _HERE.parents[1]
 CONFIGS, RECIPES = _HOME / "configs", _HOME / "recipes"
 
+# Keywords of QATCallback and of Rule that are passed on, and saved, only when they are not null.
+OPTIONS = ("dirpath", "convert_from", "full_range_weights", "distill", "equalize", "verify")
+RULE_OPTIONS = {it.name: it.type for it in fields(Rule) if it.name not in ("pattern", "scheme", "layer_type")}
 
-@dataclass
-class RuleConfig:
-    pattern: str = MISSING
-    scheme: Any = MISSING
-    layer_type: str | None = None  # such as torch.nn.Linear
+RuleConfig = make_dataclass(
+    "RuleConfig",
+    [
+        ("pattern", str, field(default=MISSING)),
+        ("scheme", Any, field(default=MISSING)),
+        ("layer_type", str | None, field(default=None)),  # such as torch.nn.Linear
+        *((key, bool | None if it is bool else Any, field(default=None)) for key, it in RULE_OPTIONS.items()),
+    ],
+)
+RuleConfig.__module__ = __name__  # launchers pickle the config
 
 
 @dataclass
@@ -44,10 +55,16 @@ class PretrainConfig:
 class Config:
     seed: int = 0
     scheme: Any = "w8a8"
-    rules: list[RuleConfig] = field(default_factory=list)
+    rules: list[RuleConfig] = field(default_factory=list)  # type: ignore[valid-type]
     engine: str = "auto"
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     compensate: bool = False
+    dirpath: str | None = None
+    convert_from: str | None = None
+    full_range_weights: bool | None = None
+    distill: str | None = None
+    equalize: bool | None = None
+    verify: bool | None = None
     model: Any = MISSING
     data: Any = MISSING
     float_checkpoint: str | None = None
@@ -63,8 +80,17 @@ def register(*recipe_folders: Path) -> None:
     """Tell Hydra the schema and the recipes. One in a later folder replaces its namesake."""
     ConfigStore.instance().store("schema", Config)
     for folder in (RECIPES, *recipe_folders):
-        for path in sorted(folder.glob("*.yaml")):
-            register_recipe(path.stem, read_yaml(path))
+        paths = sorted(folder.glob("[!.]*"))  # editors and macOS leave hidden files beside the real ones
+        for path in paths:
+            if path.suffix == ".yaml":
+                register_recipe(path.stem, read_yaml(path))
+            elif path.suffix.lower() in (".yml", ".yaml"):
+                try:
+                    if path.with_suffix(".yaml") in paths:
+                        raise ValueError(f"{path.stem}.yaml is used in place of {path}; rename one of them.")
+                    register_recipe(path.stem, read_yaml(path))
+                except ValueError as error:  # such a file need not be meant as a recipe
+                    warnings.warn(str(error), stacklevel=2)
 
 
 def register_recipe(name: str, overlay: DictConfig) -> None:
@@ -75,8 +101,11 @@ def read_yaml(path: Path) -> DictConfig:
     try:
         with path.open("rb") as file:  # as bytes, so that the parser handles a byte-order mark
             overlay = OmegaConf.load(file)
-    except (OSError, yaml.YAMLError) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from error
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"Cannot read {path}: {error}\nSave it as UTF-8.") from error
+    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+        fix = "\nUse spaces in place of tabs." if "'\\t'" in str(error) else ""
+        raise ValueError(f"Cannot read {path}: {error}{fix}") from error
     if not isinstance(overlay, DictConfig):
         raise ValueError(f"{path} holds a list; it needs keys and values, such as 'scheme: w4a4'.")
     return overlay
@@ -84,9 +113,12 @@ def read_yaml(path: Path) -> DictConfig:
 
 def resolve(config: DictConfig) -> DictConfig:
     """Return a plain copy with every interpolation filled in, or name the keys that need a value."""
-    if missing := list(_unset(OmegaConf.to_container(config))):
+    defaults: Any = OmegaConf.to_container(OmegaConf.structured(Config))  # for keys deleted with a tilde
+    plain = defaults | OmegaConf.to_container(config)
+    # OmegaConf.missing_keys raises on a value that interpolates a missing one.
+    if missing := [key for key, value in leaves(plain) if value == MISSING]:
         raise ValueError(f"This recipe needs a value for: {' '.join(f'{key}=...' for key in missing)}")
-    return OmegaConf.create(OmegaConf.to_container(config, resolve=True))  # type: ignore[return-value]
+    return OmegaConf.create(defaults | OmegaConf.to_container(config, resolve=True))
 
 
 def pretraining(config: DictConfig) -> DictConfig | None:
@@ -99,33 +131,46 @@ def pretraining(config: DictConfig) -> DictConfig | None:
 
 def quantization(config: DictConfig) -> dict[str, Any]:
     """The arguments that `prepare` and `QATCallback` share."""
+    stored = bool(config.resume or config.repeat)
     rules = [
-        Rule(rule.pattern, _scheme(rule.scheme), layer_type=rule.layer_type and get_class(rule.layer_type))
+        Rule(
+            rule.pattern,
+            _scheme(rule.scheme, stored),
+            layer_type=rule.layer_type and get_class(rule.layer_type),
+            **given(rule, RULE_OPTIONS),
+        )
         for rule in config.rules
     ]
-    return {"scheme": _scheme(config.scheme), "rules": rules, "engine": config.engine}
+    shared = {"scheme": _scheme(config.scheme, stored), "rules": rules, "engine": config.engine}
+    return shared | given(config, ["full_range_weights"])
 
 
 def callback(config: DictConfig, dirpath: Path | str) -> QATCallback:
-    schedule = Schedule(**config.schedule)
-    return QATCallback(
-        **quantization(config), schedule=schedule, compensate=config.compensate, dirpath=dirpath
-    )
+    """`dirpath` holds unless the config has its own."""
+    options = {"dirpath": dirpath} | quantization(config) | given(config, OPTIONS)
+    return QATCallback(**options, schedule=Schedule(**config.schedule), compensate=config.compensate)
 
 
-def _unset(node: Any, key: str = "") -> Iterator[str]:
-    # OmegaConf.missing_keys raises on a value that interpolates a missing one.
+def given(node: DictConfig, keys: Iterable[str]) -> dict[str, Any]:
+    return {key: node[key] for key in keys if node[key] is not None}
+
+
+def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value in nested dicts and lists, after its dotted key."""
     if isinstance(node, dict | list):
         for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _unset(child, f"{key}.{name}")
-    elif node == MISSING:
-        yield key[1:]
+            yield from leaves(child, f"{key}.{name}")
+    else:
+        yield key[1:], node
 
 
-def _scheme(node: Any) -> Any:
+def _scheme(node: Any, stored: bool) -> Any:
     if not isinstance(node, DictConfig):
         return node
     if set(node) != {"weight", "activation"}:
         raise ValueError(f"A scheme has the keys {list(node)}; it needs weight and activation (or null).")
     specs = instantiate(node, _convert_="all")
-    return Scheme(**{role: QuantSpec(**it) if isinstance(it, dict) else it for role, it in specs.items()})
+    for role, spec in specs.items():
+        if isinstance(spec, dict):
+            specs[role] = QuantSpec(**(as_trained(spec) if stored else spec))
+    return Scheme(**specs)

@@ -13,12 +13,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from qat_plugin import calibrate, convert, export_onnx, prepare
 from qat_plugin.experiments import measure, provenance, stages
-from qat_plugin.experiments.config import callback, pretraining, quantization, resolve
+from qat_plugin.experiments.config import OPTIONS, callback, given, pretraining, quantization, resolve
 from qat_plugin.experiments.results import Measurement, Results, read_results, write_results
+from qat_plugin.experiments.saved_run import write_config
 from qat_plugin.experiments.weights import Weights, write_weights
 from qat_plugin.extras import require
+from qat_plugin.lightning.results import weights_to_convert
 
-CONFIG = "config.yaml"
 _CALIBRATION_BATCHES = 8
 
 
@@ -57,12 +58,13 @@ def run(
     models = {"float": _measure(config, bench, stages.build_model(config, weights), float_size)}
     if bench.calibration is not None:
         models["calibration_only"] = _measure(config, bench, _calibrated(config, weights, bench.calibration))
-    models["fake_quant"] = _measure(config, bench, trained, float_size)
-    models["integer"] = _measure(config, bench, qat.quantized_model)
-    results |= {"status": "complete", "models": models}
-    _record(config, folder, results)
-    if config.onnx and (inputs := measure.forward_inputs(trained, bench.batch)):
-        export_onnx(trained, folder / "model.onnx", inputs)
+    with weights_to_convert(trained.trainer, config.convert_from == "best"):
+        models["fake_quant"] = _measure(config, bench, trained, float_size)
+        models["integer"] = _measure(config, bench, qat.quantized_model)
+        results |= {"status": "complete", "models": models}
+        _record(config, folder, results)
+        if config.onnx and (inputs := measure.forward_inputs(trained, bench.batch)):
+            export_onnx(trained, folder / "model.onnx", inputs)
     return results
 
 
@@ -73,11 +75,16 @@ def _check_and_load(config: DictConfig, folder: Path, in_sweep: bool) -> _Bench:
             f"A run resumes in its own folder, not in {folder}. Use: qat-train resume={config.resume}"
         )
     for stage in filter(None, (pretraining(config), config)):
-        launcher = stages.build_trainer(stage, folder, "check").strategy.launcher
-        if in_sweep and type(launcher).__name__ == "_SubprocessScriptLauncher":
+        trainer = stages.build_trainer(stage, folder, "check")
+        if in_sweep and type(trainer.strategy.launcher).__name__ == "_SubprocessScriptLauncher":
             raise ValueError(
                 "DDP would start the whole sweep again on each rank. Add trainer.strategy=ddp_spawn."
             )
+    if config.convert_from == "best" and getattr(trainer.checkpoint_callback, "monitor", None) is None:
+        raise ValueError(
+            "convert_from=best needs checkpoints that are ranked. Add to trainer.callbacks: "
+            "[{_target_: lightning.pytorch.callbacks.ModelCheckpoint, monitor: val_loss}]"
+        )
     model, data = stages.build_model(config, stages.given_weights(config)), stages.build_data(config)
     stage_name = measure.held_out_stage(model, data)
     prepare(model, **quantization(config))
@@ -114,13 +121,14 @@ def _describe(config: DictConfig, overrides: Sequence[str], fingerprint: str) ->
     earlier = config.resume or config.repeat
     if earlier and read_results(Path(earlier)).get("data_fingerprint", fingerprint) != fingerprint:
         warnings.warn(f"The data differ from those of the run in {earlier}.", stacklevel=2)
-    scheme = config.scheme
+    scheme, options = config.scheme, given(config, OPTIONS)
     return {
         "status": "started",
         "overrides": list(overrides),
         "seed": config.seed,
         "scheme": OmegaConf.to_container(scheme) if isinstance(scheme, DictConfig) else scheme.lower(),
         "engine": config.engine.lower(),
+        **({"options": options} if options else {}),
         "data_fingerprint": fingerprint,
         "environment": provenance.environment(),
     }
@@ -128,8 +136,7 @@ def _describe(config: DictConfig, overrides: Sequence[str], fingerprint: str) ->
 
 def _record(config: DictConfig, folder: Path, results: Results) -> None:
     write_results(folder, results)
-    keys = [str(key) for key in config if key not in ("repeat", "resume")]
-    OmegaConf.save(OmegaConf.masked_copy(config, keys), folder / CONFIG)
+    write_config(config, folder)
 
 
 def _calibrated(config: DictConfig, weights: Weights, inputs: list[Any]) -> LightningModule:

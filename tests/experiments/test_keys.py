@@ -1,0 +1,163 @@
+"""What `qat-train` makes of its keys. Unless a test needs a fit, the command stops short of one."""
+
+import argparse
+import inspect
+import json
+import pickle
+import sys
+from dataclasses import fields
+from unittest.mock import patch
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+from qat_plugin import QATCallback, Rule, load_checkpoint
+from qat_plugin.experiments import cli, config
+from qat_plugin.training import tree
+
+SPEC = "{format: int8, qparams: {_target_: qat_plugin.MinMax}, %s}"
+WEIGHT = "scheme: {activation: null, weight: " + SPEC + "}"
+
+
+@pytest.fixture
+def start(qat_train, project, tmp_path):
+    """Launch a recipe laid over `base`. Returns the config that would be run."""
+
+    def launch(*arguments, text="", base="quadrants"):
+        seen = []
+        (tmp_path / "my_project/recipes/mine.yaml").write_text(f"defaults: [{base}, _self_]\n{text}")
+        recipe = [] if any(it.startswith(("recipe=", "repeat=")) for it in arguments) else ["recipe=mine"]
+        with patch.object(cli, "run", lambda it, *_, **__: seen.append(it)):
+            qat_train(*project[:2], *recipe, *arguments)
+        pickle.dumps(seen[0])  # as launchers do
+        config.callback(resolved := config.resolve(seen[0]), tmp_path)
+        return resolved
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("+distill=nonsense", "distill is 'nonsense'.*'logits'"),
+        ("+schedul.start=2", "'schedul'. Did you mean schedule?"),
+        ("+width=8", "Did you mean model.width"),
+        ("equalise=true", "Did you mean equalize"),
+        ("trainer.max_epoch=1", "Did you mean trainer.max_epochs"),
+        ("trainer.min_epochs=1", r"use \+trainer.min_epochs"),
+        ("+logger.name=mine", "logger.name is set by qat-train"),
+        ("+repeat=folder", "with no plus"),
+    ],
+)
+def test_a_key_that_would_be_ignored_is_refused(start, argument, message):
+    with pytest.raises((Exception, SystemExit), match=message):
+        start(argument)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("distil: logits", "Did you mean distill"),
+        ("rules: [{patern: a, scheme: null}]", "Did you mean pattern"),
+        ("pretrain: {trainer: {max_epoch: 1}}", "Did you mean pretrain.trainer.max_epochs"),
+        ("model: {net: {widht: 4}}", "Did you mean model.net.width"),
+        ("model: resnet8", "override /model"),
+        ("model:\n  lr: 0,002", "model.lr is '0,002'.*decimal point"),
+        ("model: {lr: 0,002}", "decimal point"),
+        ("data: {batch_size: true}", "data.batch_size is True.*whole number"),
+        ("equalize: flase", "equalize is 'flase'.*true or false"),
+        ("trainer: {deterministic: 'false'}", "trainer.deterministic is 'false'"),
+        (WEIGHT % "symetric: false", "Did you mean scheme.weight.symmetric"),
+        (WEIGHT % "symmetric: 'false'", "scheme.weight.symmetric is 'false'.*no quotes"),
+        (f"rules: [{{pattern: a, {WEIGHT % 'narrow_range: flase'}}}]", "rules.0.scheme.weight.narrow_range"),
+    ],
+)
+def test_a_mistake_in_a_recipe_gets_its_fix(start, text, message):
+    with pytest.raises((ValueError, SystemExit), match=message):
+        start(text=text, base="digits")
+
+
+def test_variables_are_the_added_keys_that_an_interpolation_reads(start):
+    variables = ("+sizes={small:4,large:8}", "+size=${choice}", "+choice=large", "+tag=a")
+    text = "model: {width: '${sizes.${size}}'}\nhydra: {job: {name: '${tag}'}}"
+    assert start(*variables, text=text).model.width == 8
+    with pytest.raises(ValueError, match="'width'"):
+        start("+width=4", text="seed: ${model.width}")
+
+
+def test_every_option_of_the_callback_and_of_a_rule_is_a_key(start):
+    options = {"dirpath": "there", "convert_from": "best", "distill": "outputs"}
+    options |= dict.fromkeys(("full_range_weights", "equalize", "compensate", "verify"), True)
+    resolved = start("+equalize=true", *(f"{key}={value}" for key, value in options.items()))
+    with patch.object(config, "QATCallback", dict):
+        passed = config.callback(resolved, "default")
+    assert passed.keys() == inspect.signature(QATCallback).parameters.keys()
+    assert options.items() <= passed.items()
+    assert {it.name for it in fields(config.RuleConfig)} == {it.name for it in fields(Rule)}
+
+
+@pytest.mark.parametrize(("suffix", "encoding"), [("yml", "utf-8-sig"), ("yaml", "utf-16")])
+def test_a_recipe_is_read_however_it_is_saved(start, tmp_path, suffix, encoding):
+    recipes = tmp_path / "my_project" / "recipes"
+    text = "# größer\ndefaults: [quadrants, _self_]\nseed: 7\n"
+    (recipes / f"saved.{suffix}").write_text(text, encoding, newline="\r\n")
+    (recipes / "._saved.yaml").write_bytes(b"\0\5\26\7")
+    assert start(f"recipe=saved.{suffix}").seed == 7
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"# gr\xf6\xdfer", "as UTF-8"), (b"a:\n\tb: 1", "spaces"), (b"seed: 1\nseed: 2", "duplicate key seed")],
+)
+def test_an_unreadable_recipe_gets_its_fix(tmp_path, content, message):
+    (tmp_path / "a.yaml").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        config.read_yaml(tmp_path / "a.yaml")
+
+
+def test_a_folder_of_version_0_1_repeats_as_it_ran(start, tmp_path):
+    stored = OmegaConf.to_container(start(text=WEIGHT % "symmetric: true"))
+    stored = {key: value for key, value in stored.items() if key not in (*config.OPTIONS, "repeat", "resume")}
+    stored |= {"distill": "logits", "schedul": {"start": 2}}
+    stored["scheme"]["weight"]["symmetric"] = "false"
+    OmegaConf.save(stored, tmp_path / "config.yaml")
+    record = {"version": 1, "overrides": ["+distill=logits", "+schedul.start=2"]}
+    (tmp_path / "results.json").write_text(json.dumps(record))
+    with pytest.warns(UserWarning, match="symmetric is 'false'"):
+        again = start("repeat=.")
+    assert again.distill is None
+    assert config.quantization(again)["scheme"].weight.symmetric is True
+
+
+def test_options_reach_the_model_the_table_and_a_repeat(qat_train, project, results, start, tmp_path):
+    worst = "{_target_:lightning.pytorch.callbacks.ModelCheckpoint,monitor:val_acc,mode:min}"
+    with pytest.raises(ValueError, match="trainer.callbacks"):
+        qat_train(*project, "convert_from=best")
+    options = ("convert_from=best", "+full_range_weights=true", "dirpath=there", "scheme=w8a8")
+    folder = qat_train(*project, *options, f"+trainer.callbacks=[{worst}]", "trainer.limit_train_batches=8")
+    (ranked,) = (folder / "logs").rglob("epoch=0*.ckpt")
+    (state,) = (it for it in torch.load(ranked)["callbacks"].values() if it.get("monitor"))
+    assert results(folder)["models"]["fake_quant"]["metrics"] == {"val_acc": state["best_model_score"].item()}
+    assert (tmp_path / "there" / "model.json").exists()
+    trained = load_checkpoint(sys.modules["quadrants"].Model(), ranked)
+    assert [unit.weight_codes(layer)[0].abs().max() for _, layer, unit in tree.units(trained)] == [127, 127]
+    again = start(f"repeat={folder.name}")
+    assert (again.full_range_weights, again.dirpath) == (True, None)
+    assert "distill" not in OmegaConf.load(folder / "config.yaml")
+
+
+def test_it_starts_where_argparse_checks_help_as_python_3_14_does(qat_train, monkeypatch, capsys):
+    add_argument = argparse._ActionsContainer.add_argument
+
+    def checking(self, *names, **options):
+        action = add_argument(self, *names, **options)
+        if action.help and not isinstance(action.help, str):
+            raise ValueError("badly formed help string")
+        return action
+
+    monkeypatch.setattr(argparse._ActionsContainer, "add_argument", checking)
+    monkeypatch.setattr(sys, "argv", ["qat-train", "--hydra-help"])
+    with pytest.raises(SystemExit, match="0"):
+        cli.main()
+    assert "Install or Uninstall shell completion" in capsys.readouterr().out
