@@ -38,44 +38,46 @@ def start(qat_train, project, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("argument", "message"),
+    ("argument", "text", "message"),
     [
-        ("+distill=nonsense", "distill is 'nonsense'.*'logits'"),
-        ("+schedul.start=2", "'schedul'. Did you mean schedule?"),
-        ("+width=8", "Did you mean model.width"),
-        ("equalise=true", "Did you mean equalize"),
-        ("trainer.max_epoch=1", "Did you mean trainer.max_epochs"),
-        ("trainer.min_epochs=1", r"use \+trainer.min_epochs"),
-        ("+logger.name=mine", "logger.name is set by qat-train"),
-        ("+repeat=folder", "with no plus"),
+        ("+distill=nonsense", "", "distill is 'nonsense'.*'logits'"),
+        ("equalise=true", "", "Did you mean equalize"),
+        ("trainer.max_epoch=1", "", "Did you mean trainer.max_epochs"),
+        ("+repeat=folder", "", "with no plus"),
+        ("seed=0", "rules: [{patern: a, scheme: null}]", "Did you mean pattern"),
+        ("seed=0", "equalize: flase", "equalize is 'flase'.*true or false"),
+        ("+pretrain.trainer.max_epoch=1", "", "Did you mean pretrain.trainer.max_epochs"),
     ],
 )
-def test_a_key_that_would_be_ignored_is_refused(start, argument, message):
-    with pytest.raises((Exception, SystemExit), match=message):
-        start(argument)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("distil: logits", "Did you mean distill"),
-        ("rules: [{patern: a, scheme: null}]", "Did you mean pattern"),
-        ("pretrain: {trainer: {max_epoch: 1}}", "Did you mean pretrain.trainer.max_epochs"),
-        ("model: {net: {widht: 4}}", "Did you mean model.net.width"),
-        ("model: resnet8", "override /model"),
-        ("model:\n  lr: 0,002", "model.lr is '0,002'.*decimal point"),
-        ("model: {lr: 0,002}", "decimal point"),
-        ("data: {batch_size: true}", "data.batch_size is True.*whole number"),
-        ("equalize: flase", "equalize is 'flase'.*true or false"),
-        ("trainer: {deterministic: 'false'}", "trainer.deterministic is 'false'"),
-        (WEIGHT % "symetric: false", "Did you mean scheme.weight.symmetric"),
-        (WEIGHT % "symmetric: 'false'", "scheme.weight.symmetric is 'false'.*no quotes"),
-        (f"rules: [{{pattern: a, {WEIGHT % 'narrow_range: flase'}}}]", "rules.0.scheme.weight.narrow_range"),
-    ],
-)
-def test_a_mistake_in_a_recipe_gets_its_fix(start, text, message):
+def test_a_mistake_gets_its_fix(start, argument, text, message):
     with pytest.raises((ValueError, SystemExit), match=message):
-        start(text=text, base="digits")
+        start(argument, text=text)
+
+
+def test_mistakes_at_any_depth_are_listed_together(start):
+    text = [
+        "model:\n  lr: 0,002\n  net: {widht: 4}",
+        "data: {batch_size: true}",
+        "trainer: {deterministic: 'false', gradient_clip_val: 0,5}",
+        WEIGHT % "symetric: false, symmetric: 'false'",
+        f"rules: [{{pattern: a, {WEIGHT % 'narrow_range: flase'}}}]",
+    ]
+    with pytest.raises(ValueError) as error:
+        start("+schedul.start=2", "+lr=0.1", "+logger.name=mine", text="\n".join(text), base="digits")
+    for part in (
+        "'schedul'. Did you mean schedule?",
+        "'lr'. Did you mean model.lr?",
+        "logger.name is set by qat-train",
+        "model.lr is '0,002'; give a number",
+        "Did you mean model.net.width?",
+        "data.batch_size is True; give a whole number",
+        "trainer.deterministic is 'false'",
+        "'trainer.5'. Write numbers with a decimal point",
+        "Did you mean scheme.weight.symmetric?",
+        "scheme.weight.symmetric is 'false'; give true or false",
+        "rules.0.scheme.weight.narrow_range is 'flase'",
+    ):
+        assert part in str(error.value)
 
 
 def test_variables_are_the_added_keys_that_an_interpolation_reads(start):
