@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from qat_plugin.config.values import check_flags
 from qat_plugin.export.files import copy_atomically
 from qat_plugin.export.onnx.copying import reference_copy
 from qat_plugin.export.onnx.tracing import Call
@@ -44,6 +45,7 @@ def export_onnx(
             no quantizer gets the range that it has for `example_inputs`, so pass a typical batch. If that
             range would erase some of its channels, it stays float, with a warning.
     """
+    check_flags(quantized_io=quantized_io)
     require("onnxscript", extra="onnx")
     from qat_plugin.export.onnx import running
     from qat_plugin.export.onnx.graph import build_graph
