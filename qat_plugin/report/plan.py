@@ -98,7 +98,12 @@ def describe_plan(model: nn.Module) -> str:
         if attached.output is not None:
             rows.append([name or "(model)", "", "", _describe_output(name, attached.output)])
     heading = f"Quantization plan for the engine {context.limits.engine}"
-    lines = [heading, table(["Layer", "Weight", "Input", "Notes"], rows), *context.notes]
+    lines = [
+        heading,
+        table(["Layer", "Weight", "Input", "Notes"], rows),
+        *context.range_notes,
+        *context.notes,
+    ]
     if any(parameter.is_cpu for parameter in model.parameters()) and native.library() is None:
         lines.append("Training uses plain torch ops: the faster fused kernel needs a C compiler with OpenMP.")
     return "\n".join([*lines, str(coverage(model))])

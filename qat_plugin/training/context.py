@@ -28,6 +28,7 @@ class Context:
     observed_steps: int = 0
     float_products: dict[str, int] = field(default_factory=dict)  # multiply-adds outside any QAT layer
     notes: list[str] = field(default_factory=list)  # for the plan: what was equalized or compensated
+    range_notes: tuple[str, ...] = ()  # for the plan: which ranges were left out, or erase something
     warned: set[str] = field(default_factory=set)
 
     def first_time(self, topic: str) -> bool:

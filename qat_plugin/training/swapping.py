@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     scheme: Scheme | None = None
     float_reason: str | None = None
     excluded: bool = False
+    float_output: bool = False
 
 
 def install(model: nn.Module, choices: Mapping[str, Choice], context: Context) -> None:
@@ -36,7 +37,7 @@ def install(model: nn.Module, choices: Mapping[str, Choice], context: Context) -
         if choice == Choice():
             continue
         attached = tree.attach(modules[name])
-        attached.scheme, attached.float_reason, attached.excluded = choice
+        attached.scheme, attached.float_reason, attached.excluded, attached.float_output = choice
         if choice.scheme is not None:
             _swap(name, modules[name], choice.scheme, context)
     _share_tied_quantizers(model)

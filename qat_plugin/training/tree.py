@@ -22,6 +22,7 @@ class Attachment:
     scheme: Any = None  # what was asked for this layer
     float_reason: str | None = None
     excluded: bool = False  # a rule keeps this module and its output in float
+    float_output: bool = False  # a rule keeps its output in float, and all that only flows into it
 
 
 def attachment(module: nn.Module) -> Attachment | None:
