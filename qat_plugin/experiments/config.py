@@ -23,6 +23,7 @@ class RuleConfig:
     pattern: str = MISSING
     scheme: Any = MISSING
     layer_type: str | None = None  # such as torch.nn.Linear
+    float_output: bool = False
 
 
 @dataclass
@@ -100,7 +101,12 @@ def pretraining(config: DictConfig) -> DictConfig | None:
 def quantization(config: DictConfig) -> dict[str, Any]:
     """The arguments that `prepare` and `QATCallback` share."""
     rules = [
-        Rule(rule.pattern, _scheme(rule.scheme), layer_type=rule.layer_type and get_class(rule.layer_type))
+        Rule(
+            rule.pattern,
+            _scheme(rule.scheme),
+            layer_type=rule.layer_type and get_class(rule.layer_type),
+            float_output=rule.float_output,
+        )
         for rule in config.rules
     ]
     return {"scheme": _scheme(config.scheme), "rules": rules, "engine": config.engine}
