@@ -18,12 +18,14 @@ class Rule:
         pattern: A glob on the names in `named_modules()`. A match on a container covers its children.
         scheme: A scheme, a preset's name, or `None` to stay float.
         layer_type: Match only modules of this type, and their children.
+        float_output: Put no quantizer on what the matching module returns, or on what only flows into that.
     """
 
     pattern: str
     scheme: str | Scheme | None = None  # LightningCLI takes null only where there is a default
     _: KW_ONLY
     layer_type: type[nn.Module] | tuple[type[nn.Module], ...] | None = None
+    float_output: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str):
@@ -33,6 +35,8 @@ class Rule:
         types = self.layer_type if isinstance(self.layer_type, tuple) else (self.layer_type,)
         if self.layer_type is not None and not all(isinstance(kind, type) for kind in types):
             raise TypeError(f"layer_type is {self.layer_type!r}; give a class, such as torch.nn.Linear.")
+        if not isinstance(self.float_output, bool):
+            raise TypeError(f"float_output is {self.float_output!r}; give True or False.")
         if self.scheme is not None:
             resolve_scheme(self.scheme)
 
@@ -42,6 +46,20 @@ class Rule:
             self.layer_type is None
             or any(isinstance(modules.get(outer), self.layer_type) for outer in lineage(name))
         )
+
+    def keeps_output(self, name: str, modules: dict[str, nn.Module]) -> bool:
+        """Whether `float_output` holds for this module. Unlike the scheme, children do not inherit it."""
+        if not self.float_output or not self.covers(name, modules):
+            return False
+        parent = name.rpartition(".")[0]
+        if not name or not self.covers(parent, modules):
+            return True
+        # A list is never called, so its entries stand for it.
+        if isinstance(modules.get(parent), nn.ModuleList | nn.ModuleDict) and self.keeps_output(
+            parent, modules
+        ):
+            return True
+        return fnmatchcase(name, self.pattern) and isinstance(modules[name], self.layer_type or nn.Module)
 
 
 def check_rules(rules: Sequence[Rule]) -> tuple[Rule, ...]:

@@ -74,6 +74,13 @@ def check_same_schemes(snapshot: Snapshot, asked: Mapping[str, Choice], seven_bi
                 f"asked to have {_difference(now, was)}. Use the scheme and rules that it was trained with, "
                 "or load the weights alone into a float model to start again."
             )
+        was_float, now_float = (choices.get(name, Choice()).float_output for choices in (stored, asked))
+        if was_float != now_float:
+            raise ValueError(
+                f"The module {name!r} was trained with float_output={was_float}, but is now asked to have "
+                f"{now_float}. Use the rules that it was trained with, or load the weights alone into a "
+                "float model to start again."
+            )
     if snapshot["seven_bit_weights"] != seven_bit_weights:
         was_range, now_range = ("7-bit", "8-bit") if snapshot["seven_bit_weights"] else ("8-bit", "7-bit")
         raise ValueError(
@@ -84,7 +91,12 @@ def check_same_schemes(snapshot: Snapshot, asked: Mapping[str, Choice], seven_bi
 
 def choices_in(snapshot: Snapshot) -> dict[str, Choice]:
     return {
-        name: Choice(scheme_from_data(entry["scheme"]), entry["float_reason"], entry["excluded"])
+        name: Choice(
+            scheme_from_data(entry["scheme"]),
+            entry["float_reason"],
+            entry["excluded"],
+            entry.get("float_output", False),
+        )
         for name, entry in snapshot["modules"].items()
     }
 

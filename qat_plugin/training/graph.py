@@ -1,10 +1,11 @@
 """Questions about recorded data flow."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from qat_plugin.config.rules import lineage
 from qat_plugin.training.record import Node, Record
+from qat_plugin.training.signals import Signal
 
 
 class Graph:
@@ -15,6 +16,8 @@ class Graph:
         self.returned_by: dict[int, list[str]] = defaultdict(list)  # innermost module first
         self.results: dict[str, list[int]] = defaultdict(list)
         self.reused: set[str] = set()  # modules that serve several places, as a torchvision block's ReLU does
+        self.signals: dict[int, Signal] = {}
+        self.float_outputs: dict[int, str] = {}  # to the module whose rule asks for that
         for rank, record in enumerate(records):
             base = rank << 32
             for node in record.nodes:
@@ -26,6 +29,8 @@ class Graph:
             for name, value in record.returns:
                 self.results[name].append(base + value)
                 self.returned_by[base + value].append(name)
+            self.signals.update({base + value: signal for value, signal in record.signals.items()})
+            self.float_outputs.update({base + value: name for name, value in record.float_outputs})
             self.reused.update(name for name in list(record.calls) if _is_reused(name, record))
         self.producer = {value: node for node in self.nodes for value in node.outputs}
         self.consumers: dict[int, list[Node]] = defaultdict(list)
@@ -34,10 +39,32 @@ class Graph:
             self.calls[node.kind, node.name].append(node)
             for value in node.inputs:
                 self.consumers[value].append(node)
-        self.reaches_layer: set[int] = set()
+        self.reaches_layer = self.reaching(lambda node: node.kind == "layer", lambda node: True)
+        # With no quantized layer on the way.
+        self.reaches_output = self.reaching(
+            lambda node: node.kind == "output", lambda node: node.kind != "layer"
+        )
+
+    def reaching(self, is_goal: Callable[[Node], bool], passes: Callable[[Node], bool]) -> set[int]:
+        """The values that get to a goal by way of ops that pass."""
+        found: set[int] = set()
         for node in reversed(self.nodes):
-            if node.kind == "layer" or not self.reaches_layer.isdisjoint(node.outputs):
-                self.reaches_layer.update(node.inputs)
+            if is_goal(node) or (passes(node) and not found.isdisjoint(node.outputs)):
+                found.update(node.inputs)
+        return found
+
+    def flowing_only_into(self, values: set[int]) -> set[int]:
+        """These values, and those that nothing else is computed from, back to the nearest layers."""
+        found = set(values)
+
+        def leads_there(node: Node) -> bool:
+            used = {value for value in node.outputs if value in found or self.consumers[value]}
+            return node.kind != "layer" and bool(used) and used <= found
+
+        for node in reversed(self.nodes):
+            if leads_there(node):
+                found.update(value for value in node.inputs if all(map(leads_there, self.consumers[value])))
+        return found
 
     def sole_consumer(self, value: int) -> Node | None:
         consumers = self.consumers[value]

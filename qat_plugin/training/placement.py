@@ -1,5 +1,6 @@
 """Making a plan from records, and applying it to a prepared model."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,6 +14,7 @@ from qat_plugin.training.quantizer import ActivationQuantizer
 from qat_plugin.training.record import Record
 from qat_plugin.training.sites import Site
 from qat_plugin.training.swapping import leave_float
+from qat_plugin.training.unreached import frozen_and_unreached
 
 
 def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str, list[Tensor]]) -> None:
@@ -24,6 +26,8 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
         if name in borrowed:
             reader = repr(borrowed[name]) if borrowed[name] else "the model"
             leave_float(layer, f"{reader} computes with its weight directly")
+    for layer in frozen_and_unreached(model, records):
+        leave_float(layer, "it is frozen, and the first step did not reach it")
 
     plan = make_plan(records, _facts(model, context))
     multiply_adds = sum((record.multiply_adds for record in records), Counter[str]())
@@ -46,8 +50,16 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
         for sample in samples.get(name, ()):
             site.quantizer.observe(sample, site.bounds)
     context.float_products = dict(sum((record.float_products for record in records), Counter[str]()))
+    context.range_notes = (*plan.notes, *plan.losses)
     context.planned = True
     context.generation += 1
+    if plan.losses:
+        others = f" The plan lists {len(plan.losses) - 1} more such inputs." if plan.losses[1:] else ""
+        warnings.warn(
+            f"{plan.losses[0]}. An integer kernel takes one range for its input. Bring the parts to like "
+            f"sizes, or give the layer a Rule with the scheme None, or with one for weights only.{others}",
+            stacklevel=2,
+        )
 
 
 def set_output(module: nn.Module, site: Site | None) -> None:

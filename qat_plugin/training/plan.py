@@ -4,6 +4,7 @@ Everything here is a pure function of plain data. A wrong guess costs speed or a
 model still computes what was trained: it follows the tensors that really arrive.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from qat_plugin.config.presets import A8
 from qat_plugin.config.qparams import Dynamic, Fixed
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.training.erasure import Use, erased_by
 from qat_plugin.training.graph import Graph
 from qat_plugin.training.op_kinds import KNOWN_RANGES
 from qat_plugin.training.record import Node, Record
@@ -49,20 +51,45 @@ class Plan:
     follows: set[str] = field(default_factory=set)  # sites whose tensor has passed that quantizer
     known_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # by site
     feeds_codes: set[str] = field(default_factory=set)  # units
+    notes: list[str] = field(default_factory=list)  # on the quantizers that were left out
+    losses: list[str] = field(default_factory=list)  # on the layers' inputs whose range erases a part
 
 
 def make_plan(records: Sequence[Record], facts: ModelFacts) -> Plan:
-    planner = _Planner(Graph(records, facts.units), facts)
-    planner.fold()
-    planner.place_outputs()
-    planner.share_inputs()
-    planner.trace_outputs()
-    return planner.finish()
+    graph = Graph(records, facts.units)
+    asked = {earlier for value in graph.float_outputs for earlier in graph.upstream(value, _STAYS_INTEGER)}
+    floats, float_joins = graph.flowing_only_into(asked), set[int]()
+    notes = [
+        f"{name}:output stays float, as a rule asks" for name in dict.fromkeys(graph.float_outputs.values())
+    ]
+    # Whatever turns out to stay float may leave earlier quantizers without a reader, so plan again.
+    while True:
+        planner = _Planner(graph, facts, floats, float_joins)
+        planner.fold()
+        planner.place_outputs()
+        planner.share_inputs()
+        if not planner.declined <= float_joins:
+            float_joins |= planner.declined
+        elif erasing := planner.erasing_outputs():
+            notes += erasing
+            floats = floats.union(*erasing.values())
+        else:
+            planner.trace_outputs()
+            return planner.finish(notes)
 
 
 class _Planner:
-    def __init__(self, graph: Graph, facts: ModelFacts) -> None:
-        self.graph, self.facts, self.plan = graph, facts, Plan()
+    def __init__(self, graph: Graph, facts: ModelFacts, floats: set[int], float_joins: set[int]) -> None:
+        """`floats` are values that get no quantizer; `float_joins` are results of adds and cats in float."""
+        self.graph, self.facts, self.floats, self.plan = graph, facts, floats, Plan()
+        self.declined: set[int] = set()  # the `float_joins` that this round has found
+        self.read_as_codes = graph.reaching(
+            self._takes_codes,
+            lambda node: (
+                node.kind in (*_STAYS_INTEGER, "add", "cat", "average")
+                and float_joins.isdisjoint(node.outputs)
+            ),
+        )
         self.writer: dict[int, str] = {}  # values that integer kernels compute, to a unit behind each
         self.site_of: dict[int, str] = {}  # values that lie on an output site's grid
 
@@ -83,7 +110,7 @@ class _Planner:
             writers = [self.writer.get(value) for value in node.inputs]
             if node.kind == "layer":
                 self._before_layer(node)
-                if self.facts.units[node.name].exchanges_codes:
+                if self._takes_codes(node):
                     self.writer.update(dict.fromkeys(node.outputs, node.name))
             elif not self.graph.is_model_op(node) or not (writer := next(filter(None, writers), None)):
                 continue
@@ -91,9 +118,9 @@ class _Planner:
                 self._join(node, writer)
             elif node.kind in _STAYS_INTEGER or (node.kind == "norm" and node.name in folded):
                 self.writer.update(dict.fromkeys(node.outputs, writer))
-            elif node.kind == "average":
+            elif node.kind == "average" and not self.read_as_codes.isdisjoint(node.outputs):
                 self._quantize(node.inputs[0], writer)
-            elif self.facts.convs_write_codes and node.kind != "output":
+            elif node.kind != "output":
                 self._quantize_conv_results(node)
 
     def share_inputs(self) -> None:
@@ -126,45 +153,87 @@ class _Planner:
             if node.kind == "layer" and not wanted.isdisjoint(node.outputs):
                 self.plan.feeds_codes.add(node.name)
             passes_on = node.kind in (*_STAYS_INTEGER, "norm", "cat") and not wanted.isdisjoint(node.outputs)
-            if passes_on or (node.kind == "layer" and self.facts.units[node.name].exchanges_codes):
+            if passes_on or self._takes_codes(node):
                 wanted.update(node.inputs)
             if node.kind == "clamp" and node.bounds and node.inputs[0] in self.writer and passes_on:
                 layer = self.graph.origin(node.inputs[0], ("norm", "dropout"))
                 if layer and layer.kind == "layer" and node.bounds[0] == 0:
                     self.plan.fused[layer.name] = "relu6" if node.bounds[1] == 6 else "relu"
 
-    def finish(self) -> Plan:
-        self.plan.shares = {site: self._leader(site) for site in self.plan.shares}
+    def erasing_outputs(self) -> dict[str, set[int]]:
+        """For each output range that erases part of a signal, a note, and the values to keep off it."""
+        uses: dict[str, list[Use]] = defaultdict(list)
+        for module, output in self.plan.outputs.items():
+            site = f"{module}:output"
+            uses[self._leader(site)] += [Use(site, it, output.bounds) for it in self.graph.results[module]]
+        for name in self.facts.units:
+            if (leader := self._leader(f"{name}:input")) in uses:
+                uses[leader] += self._input_uses(name)
+        found = {}
+        for leader, served in uses.items():
+            if not (part := erased_by(served, self._spec(leader).codes.bits, self.graph, is_output=True)):
+                continue
+            sites = list(dict.fromkeys(use.site for use in served if use.site.endswith(":output")))
+            if sites[1:]:
+                cats = {node.outputs[0] for node in self.graph.calls["cat", ""]}
+                values = {
+                    it for it in cats if it in self.site_of and self._leader(self.site_of[it]) == leader
+                }
+                found[f"{', '.join(sites)} share no range, as it would erase {part}"] = values
+            else:
+                values = {use.value for use in served if use.site == leader}
+                found[f"{leader} stays float, as its range would erase {part}"] = values
+        return found
+
+    def finish(self, notes: list[str]) -> Plan:
+        self.plan.shares, self.plan.notes = {site: self._leader(site) for site in self.plan.shares}, notes
+        for name, unit in self.facts.units.items():
+            spec, site = unit.activation, f"{name}:input"
+            if spec is None or spec.granularity != "tensor" or spec.codes.is_float:
+                continue
+            if part := erased_by(self._input_uses(name), spec.codes.bits, self.graph, is_output=False):
+                self.plan.losses.append(f"The range of {site} erases {part}")
         return self.plan
 
+    def _input_uses(self, unit: str) -> list[Use]:
+        return [
+            Use(f"{unit}:input", call.inputs[0]) for call in self.graph.calls["layer", unit] if call.inputs
+        ]
+
+    def _takes_codes(self, node: Node) -> bool:
+        return node.kind == "layer" and self.facts.units[node.name].exchanges_codes
+
     def _before_layer(self, node: Node) -> None:
+        if not self._takes_codes(node):
+            self._quantize_conv_results(node)
+            return
         for value in node.inputs:
             readers = {reader.name for reader in self.graph.consumers[value] if reader.kind == "layer"}
             if value in self.writer and len(readers) > 1:
                 self._quantize(value, self.writer[value])
 
     def _join(self, node: Node, writer: str) -> None:
-        """Quantize the operands of an add or a concatenation, unless it is part of a float stream."""
-        graph = self.graph
+        """Quantize the operands of an add or a concatenation, if an integer kernel is to read the result."""
+        graph, result = self.graph, node.outputs[0]
         stream = any(graph.feeds(value, "layer_norm") for value in (*node.inputs, *node.outputs)) or any(
             value not in self.writer
             and getattr(graph.origin(value, _STAYS_INTEGER), "kind", "") in ("add", "layer_norm")
             for value in node.inputs
         )
-        if stream:
-            return
-        if not all(self._grid(value) or self._boundary(value) for value in node.inputs):
+        fits = all(self._grid(value) or self._boundary(value) for value in node.inputs)
+        if stream or not fits or result in self.floats or result not in self.read_as_codes:
+            self.declined.add(result)
             self._quantize_conv_results(node)
             return
         sites = [self._quantize(value, self.writer.get(value, writer)) for value in node.inputs]
-        self.writer[node.outputs[0]] = writer
+        self.writer[result] = writer
         if node.kind == "cat" and len({self._spec(site) for site in sites if site}) == 1:
             first, *others = dict.fromkeys(self._leader(site) for site in sites if site)
             self.plan.shares.update(dict.fromkeys(others, first))
-            self.site_of[node.outputs[0]] = first
+            self.site_of[result] = first
 
     def _quantize_conv_results(self, node: Node) -> None:
-        for value in filter(self._is_conv_result, node.inputs):
+        for value in filter(self._is_conv_result, node.inputs if self.facts.convs_write_codes else ()):
             self._quantize(value, self.writer[value])
 
     def _quantize(self, value: int, writer: str) -> str | None:
@@ -187,12 +256,13 @@ class _Planner:
     def _boundary(self, value: int) -> tuple[str, int] | None:
         """Find a module that returns `value`, or returns it but for a clamp, a reshape or dropout."""
         for earlier in self.graph.upstream(value, _STAYS_INTEGER):
-            if earlier != value and self.graph.sole_consumer(earlier) is None:
+            if earlier in self.floats or (earlier != value and self.graph.sole_consumer(earlier) is None):
                 return None
             dropped = getattr(self.graph.origin(earlier, _KEEPS_GRID), "kind", "") == "dropout"
             for module in () if dropped else self.graph.returned_by[earlier]:
                 reused = module in self.graph.reused and module in self.facts.stateless
-                if not reused and module not in self.facts.excluded:
+                kept = module in self.facts.excluded or not self.floats.isdisjoint(self.graph.results[module])
+                if not reused and not kept:
                     return module, earlier
         return None
 

@@ -68,6 +68,11 @@ def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limi
         matches = [rule for rule in rules if any(rule.covers(alias, by_alias) for alias in aliases[module])]
         wanted = scheme if not matches else matches[0].scheme
         choices[name] = _choose_for(name, module, wanted, matches[0] if matches else None, limits)
+        if keeping := [
+            it for it in matches if any(it.keeps_output(alias, by_alias) for alias in aliases[module])
+        ]:
+            choices[name] = choices[name]._replace(float_output=True)
+            unmatched = [rule for rule in unmatched if rule not in keeping]
         if choices[name].scheme or choices[name].float_reason:
             unmatched = [rule for rule in unmatched if rule not in matches]
             parts = ("parametrizations", *getattr(kind_of(module), "parts", ()))

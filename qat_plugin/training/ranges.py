@@ -14,6 +14,7 @@ from qat_plugin.training.context import Context
 from qat_plugin.training.observers import estimate_range, merge_range
 from qat_plugin.training.placement import sites
 from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
+from qat_plugin.training.signals import Span
 from qat_plugin.training.swapping import evaluating
 
 Reduce = Callable[[Tensor], object]  # combines a tensor across ranks, in place
@@ -51,6 +52,8 @@ class Ranges:
                 part.view_as(t) for part, t in zip(flat.split([t.numel() for t in seen]), seen, strict=True)
             ]
         for group, group_seen in zip(groups.values(), seen, strict=True):
+            if not context.quantize:  # only calibration may wait for the device on every step
+                self._warn_of_leaps(group, group_seen)
             _merge(group, group_seen)
         slow_work = not context.quantize or context.observed_steps % _SLOW_WORK_EVERY == 0
         if slow_work or all(tensor.is_cpu for tensor in seen):
@@ -99,6 +102,24 @@ class Ranges:
                 "Such batches are left out of the ranges; check the data and the loss.",
                 stacklevel=2,
             )
+
+    def _warn_of_leaps(self, group: Sequence[ActivationQuantizer], seen: Tensor) -> None:
+        """The plan knows the first batch only, and a mask value may come with a later one."""
+        codes = group[0].codes
+        if seen.ndim > 2 or codes.is_float:
+            return
+        ends = torch.cat([torch.stack([q.range for q in group], 1), seen]).T.tolist()
+        for quantizer, (below, above, now_below, now_above) in zip(group, ends, strict=True):
+            before, now = Span(-below, above), Span(-now_below, now_above)
+            leaps = math.isfinite(now.width) and now.erases(before, codes.bits)
+            if leaps and self.context.first_time("leap"):
+                note = f"A later batch widened {quantizer.name} from {before} to {now}, which erases the rest"
+                self.context.range_notes += (note,)
+                warnings.warn(
+                    f"{note}. If that is a mask value, put such a batch first, or keep it from the quantizer "
+                    "with a Rule: float_output=True for an output, the scheme None for an input.",
+                    stacklevel=2,
+                )
 
     def _take_first_ranges(self) -> None:
         """Start the quantizers that have seen a usable batch by now. Finding out waits for the device."""

@@ -19,6 +19,7 @@ from qat_plugin.training.borrowing import Borrowing
 from qat_plugin.training.folding import is_foldable
 from qat_plugin.training.hooks import around_calls
 from qat_plugin.training.observers import thin
+from qat_plugin.training.signals import Meter, Signal
 from qat_plugin.training.tree import attachment, context_of, named_modules, units
 
 # These draw random masks in training and are the identity in deployment.
@@ -47,6 +48,8 @@ class Record:
     borrowed: dict[str, str] = field(default_factory=dict)  # a unit, and who else computes with its weight
     multiply_adds: Counter[str] = field(default_factory=Counter)  # by unit
     float_products: Counter[str] = field(default_factory=Counter)  # by module and function
+    signals: dict[int, Signal] = field(default_factory=dict)  # of the values that may get a quantizer
+    float_outputs: list[tuple[str, int]] = field(default_factory=list)  # as `returns`, where a rule asks
 
 
 class Recorder(TorchFunctionMode):
@@ -61,6 +64,7 @@ class Recorder(TorchFunctionMode):
         self._hidden = 0
         self._names = {unit: name for name, _, unit in units(model)}
         self._borrowing = Borrowing(model, self.record.borrowed)
+        self._meter = Meter()
         self._hidden_products: list[int] = []  # their multiply-adds, since a layer began
         self._modules = named_modules(model)
 
@@ -85,6 +89,9 @@ class Recorder(TorchFunctionMode):
                 first = bool(outputs) and outputs[0].ndim + (unit.slot.input_axis or 0) == 1
                 self._borrowing.note_data(self._where, _floats(x))
                 self._add("layer", _floats(x), outputs, name=name, channels_first=first)
+                self._meter.note_return(name, outputs)
+                for tensor in _floats(x) if unit.input is not None else ():
+                    self._measure(tensor, (unit.slot.input_axis,))
                 # Before a unit's own product come those that make its weight, which deployment does not run.
                 products = self._hidden_products[begin:]
                 self.record.multiply_adds[name] += sum(products[-1:] if unit.slot.op else products)
@@ -102,6 +109,7 @@ class Recorder(TorchFunctionMode):
             with self._hide() as visible:
                 if visible and kind is not None:
                     self._add(kind, _floats(args), _floats(output), name=name)
+                    self._meter.note_op(kind, _floats(args), _floats(output))
                 first_value = self._stack.pop()[1]
                 if visible:
                     self._note_return(name, module, output, first_value)
@@ -122,6 +130,7 @@ class Recorder(TorchFunctionMode):
     def _note_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         name, module, tensors = op_kinds.name_of(func), self._modules[self._where], _floats((args, kwargs))
         outputs = _floats(args[0] if name == "setitem" else result)
+        self._meter.note_op(kind, tensors, outputs)
         if name == "batch_norm" and is_foldable(module):
             self._add("norm", tensors[:1], outputs, name=self._where)
             return
@@ -144,15 +153,26 @@ class Recorder(TorchFunctionMode):
         # An Identity will do too, while nothing else has read the value.
         if value is not None and (value >= first_value or value not in self._read):
             self.record.returns.append((name, value))
+            self._meter.note_return(name, [output])
+            self._measure(output, (1, -1))
             if output.numel() and output.is_floating_point():
                 flat = output.detach().flatten()
                 self.samples.setdefault(name, []).append(
                     torch.cat([thin(flat, 2**14), torch.stack(flat.aminmax())])
                 )
+        if getattr(attachment(module), "float_output", False):
+            self.record.float_outputs += [
+                (name, self._values[t]) for t in _floats(output) if self._is_known(t)
+            ]
         if not self._stack and module._modules and not getattr(attachment(module), "units", None):
             if attachment(module) is not None:
                 self._borrowing.note_data(name, _floats(output))
             self._add("output", _floats(output), [])
+
+    def _measure(self, tensor: Tensor, channel_axes: tuple[int, ...]) -> None:
+        value = self._values[tensor]
+        if value not in self.record.signals and (signal := self._meter.measure(tensor, channel_axes)):
+            self.record.signals[value] = signal
 
     def _add(self, kind: str, inputs: list[Tensor], outputs: list[Tensor], **details: Any) -> None:
         used = tuple(self._values[t] if self._is_known(t) else self._new(t) for t in inputs)

@@ -51,6 +51,7 @@ def take(model: nn.Module) -> Snapshot:
         "origin": context.origin and list(context.origin),
         "planned": context.planned,
         "notes": list(context.notes),
+        **({"range_notes": list(context.range_notes)} if context.range_notes else {}),
         "observed_steps": context.observed_steps,
         "float_products": dict(context.float_products),
         "modules": {
@@ -58,9 +59,10 @@ def take(model: nn.Module) -> Snapshot:
                 "scheme": scheme_to_data(it.scheme),
                 "float_reason": it.float_reason,
                 "excluded": it.excluded,
+                **({"float_output": True} if it.float_output else {}),
             }
             for name, _, it in tree.attachments(model)
-            if it.scheme or it.float_reason or it.excluded
+            if it.scheme or it.float_reason or it.excluded or it.float_output
         },
         "units": {
             name: {
@@ -87,7 +89,10 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
         choices = choices_in(snapshot)
         check_fits(model, snapshot)
         if tree.is_prepared(model):
-            asked = {name: Choice(it.scheme) for name, _, it in tree.attachments(model)}
+            asked = {
+                name: Choice(it.scheme, float_output=it.float_output)
+                for name, _, it in tree.attachments(model)
+            }
             check_same_schemes(snapshot, asked, tree.context_of(model).limits.seven_bit_weights)
         else:
             limits = engine_limits(snapshot["engine"], full_range_weights=not snapshot["seven_bit_weights"])
@@ -100,7 +105,9 @@ def reset(model: nn.Module) -> None:
     """Forget the plan and every range, as if the model had just been prepared."""
     choices = {}
     for name, module, it in list(tree.attachments(model)):
-        choices[name] = Choice(it.scheme, None if it.scheme else it.float_reason, it.excluded)
+        choices[name] = Choice(
+            it.scheme, None if it.scheme else it.float_reason, it.excluded, it.float_output
+        )
         set_output(module, None)
     context: Context = tree.context_of(model)
     vars(context).update(vars(Context(context.limits, generation=context.generation + 1)))
@@ -180,7 +187,7 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
     context.planned, context.observed_steps = snapshot["planned"], snapshot["observed_steps"]
     context.phase, context.origin = Phase[snapshot["phase"]], origin_in(snapshot)
     context.float_products = dict(snapshot["float_products"])
-    context.notes = list(snapshot["notes"])
+    context.notes, context.range_notes = list(snapshot["notes"]), tuple(snapshot.get("range_notes", ()))
     context.generation += 1
 
 
