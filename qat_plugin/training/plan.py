@@ -84,10 +84,9 @@ class _Planner:
         self.graph, self.facts, self.floats, self.plan = graph, facts, floats, Plan()
         self.declined: set[int] = set()  # the `float_joins` that this round has found
         self.read_as_codes = graph.reaching(
-            self._takes_codes,
+            lambda node: self._takes_codes(node) or self._pools_codes(node),
             lambda node: (
-                node.kind in (*_STAYS_INTEGER, "add", "cat", "average")
-                and float_joins.isdisjoint(node.outputs)
+                node.kind in (*_STAYS_INTEGER, "add", "cat") and float_joins.isdisjoint(node.outputs)
             ),
         )
         self.writer: dict[int, str] = {}  # values that integer kernels compute, to a unit behind each
@@ -118,7 +117,7 @@ class _Planner:
                 self._join(node, writer)
             elif node.kind in _STAYS_INTEGER or (node.kind == "norm" and node.name in folded):
                 self.writer.update(dict.fromkeys(node.outputs, writer))
-            elif node.kind == "average" and not self.read_as_codes.isdisjoint(node.outputs):
+            elif self._pools_codes(node):
                 self._quantize(node.inputs[0], writer)
             elif node.kind != "output":
                 self._quantize_conv_results(node)
@@ -202,6 +201,10 @@ class _Planner:
 
     def _takes_codes(self, node: Node) -> bool:
         return node.kind == "layer" and self.facts.units[node.name].exchanges_codes
+
+    def _pools_codes(self, node: Node) -> bool:
+        """Runtimes average codes. That is worth a quantizer inside the model, but not at its end."""
+        return node.kind == "average" and not self.graph.reaches_layer.isdisjoint(node.outputs)
 
     def _before_layer(self, node: Node) -> None:
         if not self._takes_codes(node):
