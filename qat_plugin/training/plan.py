@@ -170,7 +170,7 @@ class _Planner:
                 uses[leader] += self._input_uses(name)
         found = {}
         for leader, served in uses.items():
-            if not (part := erased_by(served, self._spec(leader).codes.bits, self.graph, is_output=True)):
+            if not (part := erased_by(served, self._spec(leader), self.graph, is_output=True)):
                 continue
             sites = list(dict.fromkeys(use.site for use in served if use.site.endswith(":output")))
             if sites[1:]:
@@ -190,7 +190,7 @@ class _Planner:
             spec, site = unit.activation, f"{name}:input"
             if spec is None or spec.granularity != "tensor" or spec.codes.is_float:
                 continue
-            if part := erased_by(self._input_uses(name), spec.codes.bits, self.graph, is_output=False):
+            if part := erased_by(self._input_uses(name), spec, self.graph, is_output=False):
                 self.plan.losses.append(f"The range of {site} erases {part}")
         return self.plan
 

@@ -113,7 +113,7 @@ class Ranges:
             before, now = Span(-below, above), Span(-now_below, now_above)
             leaps = math.isfinite(now.width) and now.erases(before, codes.bits)
             if leaps and self.context.first_time("leap"):
-                note = f"A later batch widened {quantizer.name} from {before} to {now}, which erases the rest"
+                note = f"A later batch widened {quantizer.name} to ({now}), which erases ({before})"
                 self.context.range_notes += (note,)
                 warnings.warn(
                     f"{note}. If that is a mask value, put such a batch first, or keep it from the quantizer "

@@ -40,6 +40,7 @@ class Part(NamedTuple):
     name: str
     span: Span
     minor: bool = False  # so few channels that they may be nearly dead ones
+    outliers: float = 1.0  # the share of the tensor that a range must clip to suit this part
 
 
 class Signal(NamedTuple):
@@ -102,7 +103,7 @@ def _beside_mask(x: Tensor, whole: Span) -> Part | None:
     small = sample[sample.abs() < abs(extreme) / 4]
     if small.count_nonzero() < 4 or not whole.erases(span := Span(float(small.min()), float(small.max()))):
         return None
-    return Part(f"the values beside {extreme:.3g}", span)
+    return Part(f"the values beside {extreme:.3g}", span, outliers=1 - len(small) / len(sample))
 
 
 def _quiet_channels(x: Tensor, axis: int, whole: Span) -> Part | None:
@@ -124,4 +125,4 @@ def _quiet_channels(x: Tensor, axis: int, whole: Span) -> Part | None:
         f" and {len(quiet) - 4} more" if quiet[4:].numel() else ""
     )
     span = Span(float(low[quiet].min()), float(high[quiet].max()))
-    return Part(f"the channels {listed} on axis {axis}", span, minor=8 * len(quiet) < len(widths))
+    return Part(f"the channels {listed} on axis {axis}", span, minor=6 * len(quiet) < len(widths))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from qat_plugin import QATCallback, Rule, calibrate, convert, prepare
+from qat_plugin import Percentile, QATCallback, QuantSpec, Rule, Scheme, calibrate, convert, prepare
 from qat_plugin.report.plan import coverage, describe_plan
 from qat_plugin.training import snapshot, tree
 from qat_plugin.training.placement import apply_plan, sites
@@ -142,6 +142,15 @@ def test_input_features_of_unlike_sizes_are_named():
     x = torch.randn(64, 4) * torch.tensor([1000, 1000, 1, 1])
     with pytest.warns(UserWarning, match="0:input erases the channels 2, 3 on axis 1"):
         calibrated(nn.Sequential(nn.Linear(4, 4)), x)
+
+
+def test_an_outlier_is_warned_of_unless_the_observer_clips_it():
+    net, x = nn.Linear(4, 4), torch.randn(1000, 4)
+    x[0] = 1e4
+    with pytest.warns(UserWarning, match="erases the values beside 1e\\+04"):
+        calibrated(net, x)
+    clipping = Scheme(None, QuantSpec("uint8", qparams=Percentile(99), symmetric=False))
+    assert "erase" not in describe_plan(calibrated(net, x, scheme=clipping))
 
 
 def test_dead_and_small_channels_change_nothing():
