@@ -85,7 +85,8 @@ def test_no_weight_is_float_without_a_reason(run):
 def test_quantizers_sit_where_the_data_flow_needs_them(run):
     placed = {name: site.quantizer for name, site in sites(run.model)}
     outputs = [name for name in placed if name.endswith(":output")]
-    assert bool(outputs) == (run.name not in (*TRANSFORMERS, "tagger")), outputs
+    # ConvNeXt scales each branch in float, so no add of it reads codes.
+    assert bool(outputs) == (run.name not in (*TRANSFORMERS, "tagger", "convnext")), outputs
     if run.name == "unet":
         assert placed["net.down2.2:output"] is placed["net.grow:output"] is placed["net.up2.0:input"]
         assert placed["net.down1.2:output"] is placed["net.up2.2:output"] is placed["net.up1.0:input"]
