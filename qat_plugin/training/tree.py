@@ -25,6 +25,7 @@ class Attachment:
     float_reason: str | None = None
     excluded: bool = False  # a rule keeps this module and its output in float
     shapes: dict[str, tuple[int, ...]] | None = None  # of a prepared layer's weights, by attribute
+    float_output: bool = False  # a rule keeps its output in float, and all that only flows into it
 
 
 def attachment(module: nn.Module) -> Attachment | None:
