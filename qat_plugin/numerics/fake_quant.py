@@ -19,6 +19,7 @@ from torch import Tensor
 
 from qat_plugin.numerics.arithmetic import bound_, cast_qparams, divide, round_to_codes_, working_dtype
 from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.interception import is_plain, is_transformed
 from qat_plugin.numerics.tiling import Tiling
 
 # Passes its first argument where the second lies strictly between two numbers, in one vectorized pass.
@@ -41,7 +42,9 @@ def fake_quantize(
     """
     tiles, scale, zero_point = tiling.align(x, *cast_qparams(scale, zero_point, working_dtype(x)))
     learned = scale.requires_grad or (zero_point is not None and zero_point.requires_grad)
-    if not torch.is_grad_enabled() or not (learned or x.requires_grad):
+    if is_transformed():
+        y = _composed(tiles, scale, zero_point, fmt, saturate, clips)
+    elif not torch.is_grad_enabled() or not (learned or x.requires_grad):
         y = _value(tiles, scale, zero_point, fmt, saturate)
     elif learned:
         y = _Learned.apply(tiles, scale, zero_point, fmt, saturate)
@@ -52,6 +55,33 @@ def fake_quantize(
     else:
         y = _Masked.apply(tiles, scale, zero_point, fmt, saturate)
     return y if tiles is x else y.reshape(x.shape)
+
+
+def value_and_slopes(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool = True
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The value and the three rows of the table above for each element, by ops that any transform takes."""
+    scale = scale.detach()
+    shift = torch.zeros_like(scale) if zero_point is None else zero_point.detach()
+    quotient = x.detach().to(scale.dtype) / scale
+    codes = round_to_codes_(quotient + shift, None, fmt) if fmt.is_float else quotient.round() + shift
+    bounded = codes.clamp(fmt.min, fmt.max)
+    inside, steps = codes == bounded, bounded - shift
+    value = (steps if saturate else bound_(codes.clone(), fmt, saturate) - shift) * scale
+    return value, inside, torch.where(inside, steps - quotient, steps), torch.where(inside, 0.0, -scale)
+
+
+def _composed(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool, clips: bool
+) -> Tensor:
+    """Each gradient comes from a term that is zero. A trace is checked without grad, and must not differ."""
+    value, inside, by_scale, by_zero_point = value_and_slopes(x, scale, zero_point, fmt, saturate)
+    passed = torch.where(inside if clips else x.isfinite(), x, 0.0)
+    value = value + (passed - passed.detach())
+    for qparam, slope in ((scale, by_scale), (zero_point, by_zero_point)):
+        if qparam is not None:
+            value = value + slope * (qparam - qparam.detach())
+    return value.to(x.dtype)
 
 
 class _Unmasked(torch.autograd.Function):
@@ -80,7 +110,7 @@ class _Masked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (inside,) = ctx.saved_tensors
-        return inside.to(grad.dtype).mul_(grad), None, None, None, None
+        return _times_(inside.to(grad.dtype), grad), None, None, None, None
 
 
 class _MaskedByInput(torch.autograd.Function):
@@ -130,8 +160,8 @@ class _Learned(torch.autograd.Function):
         else:
             steps, inside = _steps_and_mask(quotient.clone(), scale, zero_point, ctx.fmt, True)
             slope = steps.sub_(quotient.nan_to_num_().mul_(inside))  # A clipped infinity must not give NaN.
-            grad_x = inside.mul_(grad)
-        grad_scale = slope.mul_(grad).sum_to_size(scale.shape)
+            grad_x = _times_(inside, grad)
+        grad_scale = _times_(slope, grad).sum_to_size(scale.shape)
         del quotient, steps, slope  # Lets the allocator reuse their memory below.
         grad_zero_point = None
         if ctx.needs_input_grad[2]:
@@ -168,11 +198,18 @@ def _rescale_(steps: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return steps.mul_(scale).to(dtype, copy=torch.compiler.is_compiling())
 
 
+def _times_(own: Tensor, grad: Tensor) -> Tensor:
+    """In place, unless `grad` is a whole batch of gradients, as in a vectorized Jacobian."""
+    functorch = torch._C._functorch
+    if torch.compiler.is_compiling():
+        return own * grad
+    batched = functorch.is_batchedtensor(grad) or functorch.is_legacy_batchedtensor(grad)
+    return own * grad if batched else own.mul_(grad)
+
+
 def _has_host_limits(scale: Tensor, fmt: Format) -> bool:
     """Whether this is one integer grid whose qparams can be read with no wait for a device."""
-    if torch.compiler.is_compiling() or fmt.is_float or scale.ndim:
-        return False
-    return scale.is_cpu and type(scale) in (Tensor, torch.nn.Parameter) and 1e-30 < scale.item() < 1e30
+    return not fmt.is_float and not scale.ndim and is_plain(scale) and 1e-30 < scale.item() < 1e30
 
 
 def _host_limits(zero_point: Tensor | None, fmt: Format) -> tuple[float, float]:

@@ -3,40 +3,17 @@
  * `steps` is a code less its zero point, and [low, high] the steps that a format allows. Every result equals
  * that of the plain torch ops bit for bit, so this must be built without fast-math or fused multiply-adds.
  */
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-
-#define INLINE static inline __attribute__((always_inline))
-#define PARALLEL _Pragma("omp parallel for schedule(static) num_threads(threads) if (n > 32768)")
+#include "native.h"
 
 /* A mask keeps bit k of byte j for element k * LANES + j of each chunk, which vectorizes both ways. */
-enum { LANES = 256, CHUNK = 8 * LANES };
+enum { LANES = CHUNK / 8 };
 
 INLINE float clamp(float x, float low, float high) { x = x < low ? low : x; return x > high ? high : x; }
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* Half to even: at 1.5 * 2^23, floats are one apart. Far outside the range, only the side matters. */
 INLINE float nearest(float quotient, float low, float high) {
     return (clamp(quotient, low - 1, high + 1) + 12582912.0f) - 12582912.0f;
 }
-
-/* Floats order as their bits do, which gives extremes that vectorize and that NaN cannot hide from. */
-typedef struct { int32_t positive; uint32_t negative; } Extremes;
-
-INLINE Extremes extremes(const float *x, int64_t n) {
-    int32_t positive = 0;
-    uint32_t negative = 0x80000000u;
-    for (int64_t i = 0; i < n; i++) {
-        uint32_t bits;
-        memcpy(&bits, x + i, 4);
-        positive = (int32_t)bits > positive ? (int32_t)bits : positive;
-        negative = bits > negative ? bits : negative;
-    }
-    return (Extremes){positive, negative};
-}
-
-INLINE float as_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
 
 INLINE void round_row(const float *restrict x, float *restrict y, int64_t n, float scale, float low, float high) {
     for (int64_t i = 0; i < n; i++) y[i] = clamp(nearest(x[i] / scale, low, high), low, high) * scale;

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qat_plugin.numerics import fake_quant
 from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.interception import is_plain
 from qat_plugin.numerics.native import library
 from qat_plugin.numerics.scales import MIN_SCALE
 from qat_plugin.numerics.tiling import WHOLE, Tiling
 
-_CHUNK = 2048  # as in fused.c
+_CHUNK = 2048  # as in native.h
 
 
 class Compact(NamedTuple):
@@ -51,9 +53,7 @@ _scratch = _Scratch()
 
 def row_width(x: Tensor, fmt: Format, tiling: Tiling) -> int:
     """How many neighbours in memory share a scale, or 0 if the kernels cannot take `x`."""
-    if torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter) or fmt.is_float:
-        return 0
-    if not x.is_cpu or x.dtype != torch.float32 or x.is_nested or torch._C._len_torch_dispatch_stack():
+    if fmt.is_float or not _are_plain_floats(x):
         return 0
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     contiguous = x.is_contiguous()
@@ -84,6 +84,13 @@ def fake_quantize(
     `private` promises that one product reads the result at once, and saves the codes in its place. The result
     then lasts until the next call only, and its gradient is overwritten.
     """
+    if scale.ndim and scale.numel() * width != x.numel():
+        raise ValueError(
+            f"A tensor of shape {tuple(x.shape)} needs {x.numel() // width} scales, but its quantizer has "
+            f"{scale.numel()}. Give a layer its final shape before prepare, and inputs of that width."
+        )
+    if not _are_plain_floats(scale, zero_point):
+        return Fused(fake_quant.fake_quantize(x, scale, zero_point, fmt, _tiling(x, scale, width)))
     if scale.ndim:
         scale, zero_point = scale.contiguous(), None if zero_point is None else zero_point.contiguous()
         y = torch.empty_like(x)
@@ -105,6 +112,8 @@ def fake_quantize(
         y = _FromMask.apply(x, mask, private, [y])
 
     def expand(codes: Tensor) -> Tensor:
+        if not is_plain(codes):
+            return (codes.float() + low) * step
         # A second backward pass would keep these values.
         values = (
             torch.empty_like(codes, dtype=torch.float32) if torch.is_grad_enabled() else _scratch.like(codes)
@@ -167,13 +176,15 @@ class _FromMask(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (mask,) = ctx.saved_tensors
         # A gradient penalty differentiates this step too.
-        twice = torch.is_grad_enabled()
-        upstream = _laid_out(torch.ones_like(grad) if twice else grad, ctx.strides)
+        if torch.is_grad_enabled() or not _are_plain_floats(grad):
+            bits = mask.view(-1, 1, _CHUNK // 8) >> torch.arange(8, dtype=mask.dtype, device="cpu")[:, None]
+            return grad * (bits & 1).as_strided(grad.shape, ctx.strides), None, None, None
+        upstream = _laid_out(grad, ctx.strides)
         # Fresh memory costs more than the pass itself.
         ours = ctx.private or upstream is not grad
         gated = upstream if ours else grad.new_empty_strided(grad.shape, ctx.strides)
         _run("tensor_backward", upstream, mask, gated, grad.numel())
-        return gated * grad if twice else gated, None, None, None
+        return gated, None, None, None
 
 
 class _FromInput(torch.autograd.Function):
@@ -196,21 +207,33 @@ class _FromInput(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, zero_point = ctx.saved_tensors
-        x, count = _laid_out(x, ctx.strides), grad.numel()
-
-        def gradients(upstream: Tensor) -> tuple[Tensor, Tensor]:
-            grad_x, sums = (
-                grad.new_empty_strided(grad.shape, ctx.strides),
-                grad.new_empty(2, math.ceil(count / ctx.width)),
+        if torch.is_grad_enabled() or not _are_plain_floats(grad, x, scale, zero_point):
+            aligned = _tiling(x, scale, ctx.width).align(x, scale, zero_point)
+            _, *slopes = fake_quant.value_and_slopes(*aligned, ctx.fmt)
+            grad_x, *shares = (grad * slope.reshape(grad.shape) for slope in slopes)
+            grad_scale, grad_zero_point = (
+                share.reshape(*scale.shape, -1).sum(-1).to(scale.dtype) for share in shares
             )
-            tensors = (x, _laid_out(upstream, ctx.strides), grad_x, scale, zero_point, *sums)
+        else:
+            x, upstream, count = _laid_out(x, ctx.strides), _laid_out(grad, ctx.strides), grad.numel()
+            grad_x = grad.new_empty_strided(grad.shape, ctx.strides)
+            sums = grad.new_empty(2, math.ceil(count / ctx.width))
+            tensors = (x, upstream, grad_x, scale, zero_point, *sums)
             _run("rows_backward", *tensors, count, ctx.width, scale.ndim == 0, ctx.fmt.min, ctx.fmt.max)
-            return grad_x, sums.view(2, *scale.shape) if scale.ndim else sums.sum(1)
-
-        grad_x, (grad_scale, grad_zero_point) = gradients(grad)
-        if torch.is_grad_enabled():
-            grad_x = gradients(torch.ones_like(grad))[0] * grad
+            grad_scale, grad_zero_point = sums.view(2, *scale.shape) if scale.ndim else sums.sum(1)
         return grad_x, grad_scale, None if zero_point is None else grad_zero_point, None, None, None
+
+
+def _are_plain_floats(*tensors: Tensor | None) -> bool:
+    """A gradient may fail this too: it may be a batch of them, or zeros that have no memory."""
+    return all(it is None or (is_plain(it) and it.dtype == torch.float32) for it in tensors)
+
+
+def _tiling(x: Tensor, scale: Tensor, width: int) -> Tiling:
+    """The tiling that `row_width` gave this width for."""
+    if not scale.ndim:
+        return Tiling()
+    return Tiling(-1, width) if scale.ndim == x.ndim else Tiling(0)
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -4,11 +4,17 @@ import ctypes
 import functools
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-_FLAGS = "-O3 -march=native -fopenmp -ffp-contract=off -fno-trapping-math -shared -fPIC"
+NEEDS = "a C compiler for torch's own OpenMP (gcc on Linux), and a temporary folder that it can be run from"
+
+_COMPILE = "-c -O3 -march=native -fopenmp -ffp-contract=off -fno-trapping-math -fPIC"
+# No OpenMP runtime is linked, since a second one aborts the process or fights torch's for the cores. Its
+# symbols bind to the one that torch has loaded, and code that was compiled for another kind fails to load.
+_LINK = "-shared -fno-openmp" + (" -undefined dynamic_lookup" if sys.platform == "darwin" else "")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64, "f": ctypes.c_float, "i": ctypes.c_int}
 _SIGNATURES = {
     "tensor_forward": "pppppnfffi",
@@ -27,15 +33,19 @@ def library() -> ctypes.CDLL | None:
 
 
 def build(source: Path, signatures: Mapping[str, str]) -> ctypes.CDLL | None:
-    """The kernels, or None without a C compiler that has OpenMP. `CC` names the compiler, as for make."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        built = os.path.join(folder, f"{source.stem}.so")
-        command = [*os.environ.get("CC", "cc").split(), *_FLAGS.split(), str(source), "-o", built]
-        try:
-            subprocess.run(command, check=True, capture_output=True)
-            kernels = ctypes.CDLL(built)
-        except (OSError, subprocess.CalledProcessError):
-            return None
+    """The kernels, or None without what `NEEDS` names. `CC` names the compiler, as for make."""
+    compiler = os.environ.get("CC", "cc").split()
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            compiled, linked = (os.path.join(folder, source.stem + suffix) for suffix in (".o", ".so"))
+            for step in (
+                [*_COMPILE.split(), f"-I{Path(__file__).parent}", str(source), "-o", compiled],
+                [*_LINK.split(), compiled, "-o", linked],
+            ):
+                subprocess.run([*compiler, *step], check=True, capture_output=True)
+            kernels = ctypes.CDLL(linked)
+    except (OSError, subprocess.CalledProcessError):
+        return None
     for name, signature in signatures.items():
         function = getattr(kernels, name)
         function.argtypes, function.restype = [_TYPES[letter] for letter in signature], None

@@ -53,11 +53,12 @@ class Tiling:
         if self.block_size is None:
             x = x.unsqueeze(-1)  # Reducing over an empty list of dimensions would reduce over all.
             return _extremes(x, [dim for dim in range(x.ndim) if dim != axis])
-        block = self._block(x.shape)
+        block = min(self._block(x.shape), x.shape[axis])  # a trace cannot reshape an empty part
         tail = x.shape[axis] % block
-        low, high = _extremes(_split(x.narrow(axis, 0, x.shape[axis] - tail), axis, block), [axis + 1])
+        whole = x.shape[axis] - tail
+        low, high = _extremes(_split(x.narrow(axis, 0, whole), axis, block), [axis + 1])
         if tail:
-            tail_low, tail_high = _extremes(_split(x.narrow(axis, -tail, tail), axis, tail), [axis + 1])
+            tail_low, tail_high = _extremes(_split(x.narrow(axis, whole, tail), axis, tail), [axis + 1])
             low, high = torch.cat([low, tail_low], axis), torch.cat([high, tail_high], axis)
         return low, high
 
@@ -112,7 +113,8 @@ class Tiling:
 
 
 def _split(x: Tensor, axis: int, block: int) -> Tensor:
-    return x.unflatten(axis, (x.shape[axis] // block, block))
+    # Not `unflatten`, whose shape the TorchScript exporter to ONNX gets wrong.
+    return x.view(*x.shape[:axis], x.shape[axis] // block, block, *x.shape[axis + 1 :])
 
 
 def _extremes(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:

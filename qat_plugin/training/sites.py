@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from qat_plugin.numerics.fused import Fused
+from qat_plugin.numerics.interception import is_transformed
 from qat_plugin.training.quantizer import ActivationQuantizer
 from qat_plugin.training.saving import outer_hooks
 
@@ -30,8 +32,14 @@ class Site:
     def run(self, x: Tensor, *, private: bool = False) -> Fused:
         """`private` says that the result goes into one product and nowhere else."""
         quantizer, context = self.quantizer, self.quantizer.context
+        if context.quantize and isinstance(x, Proxy):
+            raise TypeError(
+                f"torch.fx.symbolic_trace cannot follow {quantizer.name}. Trace the float model and prepare "
+                "the result, or use torch.export or export_onnx."
+            )
         # Quantizing twice changes nothing, so the marks only save time.
         marks = context.quantize and not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        marks = marks and not is_transformed()  # a trace must be the same with and without grad
         if marks and self.follows and not _under_checkpointing():
             stamp, codes = _marks.get(x, (None, None))
             if stamp == _stamp(x, quantizer):
@@ -42,7 +50,8 @@ class Site:
         return done
 
     def on_output(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self(output) if isinstance(output, Tensor) and output.is_floating_point() else output
+        is_float = isinstance(output, Tensor) and output.is_floating_point()
+        return self(output) if is_float or isinstance(output, Proxy) else output
 
 
 def _stamp(x: Tensor, quantizer: ActivationQuantizer) -> tuple[int, ...]:

@@ -2,15 +2,7 @@
  *
  * Codes equal those of reference.py bit for bit, so this must be built without fast-math or fused multiply-adds.
  */
-#include <stdint.h>
-#include <string.h>
-
-#define INLINE static inline __attribute__((always_inline))
-#define PARALLEL _Pragma("omp parallel for schedule(static) num_threads(threads) if (n > 32768)")
-
-enum { CHUNK = 2048 };
-
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+#include "native.h"
 
 /* At 1.5 * 2^23 floats are one apart, so the sum rounds half to even and has the integer in its lowest bits. */
 INLINE uint8_t code(float steps, int zero_point, int low, int high) {
@@ -58,22 +50,15 @@ void add(const uint8_t *a, const uint8_t *b, uint8_t *restrict y, int64_t n, flo
 }
 
 /* Each row's own range, widened to hold zero, gives its scale and zero point. Codes run from `min` to `max`,
- * and are written with `offset` added. Floats order as their bits do, which NaN cannot hide from.
+ * and are written with `offset` added.
  */
 void quantize_rows(const float *restrict x, uint8_t *restrict y, float *scales, float *zero_points, int64_t n,
                    int64_t width, int min, int max, int offset, float min_scale, int threads) {
     PARALLEL
     for (int64_t row = 0; row < n / width; row++) {
         const float *from = x + row * width;
-        int32_t positive = 0;
-        uint32_t negative = 0x80000000u, bits;
-        for (int64_t i = 0; i < width; i++) {
-            memcpy(&bits, from + i, 4);
-            positive = (int32_t)bits > positive ? (int32_t)bits : positive;
-            negative = bits > negative ? bits : negative;
-        }
-        float low, high;
-        memcpy(&low, &negative, 4), memcpy(&high, &positive, 4);
+        Extremes found = extremes(from, width);
+        float low = as_float(found.negative), high = as_float(found.positive);
         float scale = (high - low) / (max - min);
         scales[row] = scale = scale < min_scale ? min_scale : scale;
         int zero_point = code(min - low / scale, offset, min + offset, max + offset);

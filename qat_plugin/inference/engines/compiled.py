@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qat_plugin.inference.engines.interface import Grid
 from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.interception import is_plain
 from qat_plugin.numerics.native import build
 from qat_plugin.numerics.scales import MIN_SCALE
 
@@ -42,7 +43,8 @@ def quantize(x: Tensor, grid: Grid) -> Tensor | None:
 
 
 def add(a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tensor | None:
-    if (kernels := _kernels_for(a, torch.uint8)) is None or a.stride() != b.stride():
+    alike = (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype) and is_plain(b)
+    if (kernels := _kernels_for(a, torch.uint8)) is None or not alike:
         return None
     y = torch.empty_like(a)
     grids = (*a_grid[:2], *b_grid[:2], *output)
@@ -65,8 +67,9 @@ def rescale_rows_(
     y: Tensor, scales: Tensor, zero_points: Tensor, weight_sums: Tensor, bias: Tensor | None
 ) -> Tensor | None:
     tensors = [y, scales, zero_points, weight_sums, *([] if bias is None else [bias])]
-    plain = all(it.is_contiguous() and it.dtype == torch.float32 for it in tensors)
-    if (kernels := _kernels_for(y, torch.float32)) is None or not plain:
+    plain = all(is_plain(it) and it.is_contiguous() and it.dtype == torch.float32 for it in tensors)
+    fits = bias is None or bias.shape == y.shape[1:]  # the user may have replaced it
+    if (kernels := _kernels_for(y, torch.float32)) is None or not (plain and fits):
         return None
     pointers = [*(tensor.data_ptr() for tensor in tensors), None][:5]
     kernels.rescale_rows(*pointers, y.numel(), y.shape[1], torch.get_num_threads())
@@ -74,7 +77,7 @@ def rescale_rows_(
 
 
 def _kernels_for(x: Tensor, dtype: torch.dtype) -> ctypes.CDLL | None:
-    if type(x) is not Tensor or x.dtype != dtype or not x.is_cpu or torch.compiler.is_compiling():
+    if not is_plain(x) or x.dtype != dtype:
         return None
     dense = x.is_contiguous() or (x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last))
-    return library() if dense and x.numel() and not torch._C._len_torch_dispatch_stack() else None
+    return library() if dense and x.numel() else None

@@ -1,0 +1,53 @@
+"""Whether ops simply run, or a tracer, a transform or a mode has to see each of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+# Every tracer, transform, mode and kind of tensor without plain memory has a dispatch key of its own.
+_ORDINARY = (
+    DispatchKeySet(DispatchKey.CPU)
+    .add(DispatchKey.AutogradCPU)
+    .add(DispatchKey.AutocastCPU)
+    .add(DispatchKey.ADInplaceOrView)
+    .add(DispatchKey.BackendSelect)
+).raw_repr()
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether `x` is just the numbers in its CPU memory, and they can be read without anyone missing it."""
+    if torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter):
+        return False
+    keys = torch._C._dispatch_keys(x).raw_repr() | torch._C._dispatch_tls_local_include_set().raw_repr()
+    return not keys & ~_ORDINARY and torch.autograd.forward_ad._current_level < 0
+
+
+def is_transformed() -> bool:
+    """Under a tracer, `torch.func` or forward-mode AD, which follow only torch's own ops and gradients.
+
+    `torch.compile` is not among them: it follows an autograd Function too.
+    """
+    return not torch.compiler.is_dynamo_compiling() and (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)  # as by torch.export
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """What is computed here is a constant to `torch.jit.trace`, so it must not depend on any input."""
+    if not torch.jit.is_tracing():
+        yield
+        return
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
