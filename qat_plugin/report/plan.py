@@ -100,7 +100,7 @@ def describe_plan(model: nn.Module) -> str:
     heading = f"Quantization plan for the engine {context.limits.engine}"
     lines = [heading, table(["Layer", "Weight", "Input", "Notes"], rows), *context.notes]
     if any(parameter.is_cpu for parameter in model.parameters()) and native.library() is None:
-        lines.append("Training uses plain torch ops: the faster fused kernel needs a C compiler with OpenMP.")
+        lines.append(f"Training uses plain torch ops: the faster fused kernel needs {native.NEEDS}.")
     return "\n".join([*lines, str(coverage(model))])
 
 

@@ -85,6 +85,8 @@ class Quantizer:
         if self.scale is None:
             return self.from_range(*estimate_range(x, self.spec, self.codes, self.tiling))
         scale, zero_point = self.scale, self.zero_point
+        if torch.jit.is_tracing():  # to it they are constants, which must not require grad
+            scale, zero_point = scale.data, None if zero_point is None else zero_point.data
         if self.learned and self.spec.scale_format != "float32":
             scale = round_scale(scale, self.spec.scale_format)
         if self.learned and zero_point is not None:

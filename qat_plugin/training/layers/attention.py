@@ -64,7 +64,8 @@ class Attention(Layer):
         for extra_k, extra_v in extras:
             k, v = (torch.cat([x, y.expand(x.shape[0], 1, -1)], 1) for x, y in ((k, extra_k), (v, extra_v)))
             mask = None if mask is None else F.pad(mask, (0, 1))
-        q, k, v = (x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2) for x in (q, k, v))
+        # With `unflatten`, the TorchScript exporter to ONNX would fix the batch size.
+        q, k, v = (x.reshape(*x.shape[:2], self.num_heads, self.head_dim).transpose(1, 2) for x in (q, k, v))
 
         dropout, weights = self.dropout if self.training else 0.0, None
         if need_weights:
