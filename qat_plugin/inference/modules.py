@@ -13,6 +13,7 @@ from qat_plugin.inference.stored import Frozen, to_grid
 from qat_plugin.inference.tensor import IntegerTensor, describe, value_of
 from qat_plugin.inference.values import Codes, Computed, LayerOutput
 from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.numerics.interception import is_transformed, untraced
 from qat_plugin.numerics.tiling import Tiling
 
 
@@ -62,7 +63,7 @@ class IntegerLayer(nn.Module):
             return units[0].slot.as_stored(torch.cat([unit.weight(self) for unit in units]))
 
         first = units[0]
-        if not first.packed.codes.is_cpu or torch.compiler.is_exporting():
+        if not first.packed.codes.is_cpu or torch.compiler.is_exporting() or is_transformed():
             return unpack()
         shape = first.slot.as_stored(
             torch.empty(first.packed.shape[0] * len(units), *first.packed.shape[1:], device="meta")
@@ -102,6 +103,7 @@ class OutputQuantizer:
         pair = [float(scale.detach()), 0 if zero_point is None else float(zero_point.detach())]
         return torch.tensor(pair, dtype=torch.float32).view(torch.int32)
 
+    @untraced()
     def qparams(self, module: nn.Module) -> Tensor:
         """The scale and the zero point."""
         return module.get_buffer(self.BUFFER).view(torch.float32)
@@ -110,7 +112,7 @@ class OutputQuantizer:
         if not isinstance(output, IntegerTensor):
             if not (isinstance(output, Tensor) and output.is_floating_point()):
                 return output
-            if not output.is_cpu:
+            if not output.is_cpu or is_transformed():
                 scale, zero_point = self.qparams(module)
                 return fake_quantize(output, scale, zero_point, self.spec.codes, Tiling())
         bits = module._buffers[self.BUFFER].tolist()  # type: ignore[union-attr]

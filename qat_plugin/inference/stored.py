@@ -13,6 +13,7 @@ from qat_plugin.inference.engines.interface import Grid
 from qat_plugin.numerics.arithmetic import dequantize
 from qat_plugin.numerics.fake_quant import fake_quantize
 from qat_plugin.numerics.formats import get_format
+from qat_plugin.numerics.interception import is_transformed, untraced
 from qat_plugin.numerics.packing import pack, packed_size, unpack
 from qat_plugin.numerics.scales import decode_scale, encode_scale, qparams_from_range
 from qat_plugin.training.quantizer import Qparams, activation_tiling, rows_of, tiled_shape, weight_tiling
@@ -80,11 +81,13 @@ class PackedWeight(Frozen):
         """The codes, one for each element, in the weight's `tiled_shape`."""
         return unpack(self.codes, self.format, tiled_shape(self.shape, self.spec))
 
+    @untraced()
     def qparams(self) -> Qparams:
         scale = decode_scale(dict(self.named_buffers()), self.spec.scale_format)
         zero_point = self._buffers.get("zero_point")
         return scale, None if zero_point is None else unpack(zero_point, self.format, scale.shape).float()
 
+    @untraced()
     def real(self) -> Tensor:
         return dequantize(self.unpacked(), *self.qparams(), self.tiling).view(self.shape)
 
@@ -108,7 +111,7 @@ class PackedWeight(Frozen):
     def rows(self, indices: Tensor) -> Tensor:
         """Some rows of a matrix in float, without unpacking the others if each row fills whole bytes."""
         height, width = self.shape
-        if width * self.format.bits % 8:
+        if width * self.format.bits % 8 or is_transformed():
             return self.real().index_select(0, indices)
         data = self.codes.view(height, -1).index_select(0, indices).flatten()
         return self._real_rows(data, len(indices), indices, self.qparams())

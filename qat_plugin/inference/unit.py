@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qat_plugin.config.engines import exchanges_codes
 from qat_plugin.config.specs import Scheme
-from qat_plugin.inference import engines
+from qat_plugin.inference import engines, traced
 from qat_plugin.inference.engines.interface import Grid, Kernel, Product
 from qat_plugin.inference.float_input import UnpackingLinear, select_linear
 from qat_plugin.inference.modules import FoldedNorm
@@ -18,6 +18,7 @@ from qat_plugin.inference.stored import Frozen, FrozenQuantizer, PackedWeight
 from qat_plugin.inference.tensor import IntegerTensor, describe, value_of
 from qat_plugin.inference.values import LayerOutput
 from qat_plugin.numerics import ops
+from qat_plugin.numerics.interception import is_transformed
 from qat_plugin.numerics.scales import MIN_SCALE
 from qat_plugin.training.folding import BIAS_LIMIT, fold_bias, rounded_bias
 from qat_plugin.training.slots import Slot
@@ -48,6 +49,8 @@ class IntegerUnit(Frozen):
         vars(self)["norm"] = norm  # it keeps its own place among the model's modules
 
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
+        if is_transformed():
+            return traced.product(self, layer, x)
         if not (self.exchanges_codes and (isinstance(x, IntegerTensor) or x.is_cpu)):
             return self._in_float(layer, x.to_float() if isinstance(x, IntegerTensor) else x)
         shape, dtype, channels_last = describe(x)

@@ -17,6 +17,7 @@ from qat_plugin.export.onnx.tracing import Call
 from qat_plugin.extras import require
 from qat_plugin.inference.unit import IntegerUnit
 from qat_plugin.numerics import ops
+from qat_plugin.numerics.interception import is_transformed
 from qat_plugin.training import tree
 
 ENGINE = "onnxruntime"
@@ -53,6 +54,8 @@ class GraphForward(Detour):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from qat_plugin.export.onnx.session import Session
 
+        if is_transformed():  # a trace would hold the session's results as constants
+            return self.__wrapped__(*args, **kwargs)
         call, sessions = Call(args, kwargs).ordered_for(self.module), self.unit.cache.setdefault(self, [])
         with _exporting:
             session = next((session for session in sessions if session.fits(call)), None)
