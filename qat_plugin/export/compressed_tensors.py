@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.export import saved
-from qat_plugin.export.files import write_atomically
+from qat_plugin.export.files import write_together
 from qat_plugin.extras import require
 from qat_plugin.inference.convert import convert
 from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
@@ -51,14 +51,11 @@ def export_compressed_tensors(model: nn.Module, directory: str | os.PathLike[str
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": [],
     }
-    contents = {
-        "model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
-        "config.json": config.to_json_string().encode(),
-    }
+    contents = {"model.safetensors": safetensors.torch.save(tensors, {"format": "pt"})}
     if net.can_generate():
         contents["generation_config.json"] = net.generation_config.to_json_string().encode()
-    for name, data in contents.items():
-        write_atomically(os.path.join(directory, name), data)
+    contents["config.json"] = config.to_json_string().encode()
+    write_together({os.path.join(directory, name): data for name, data in contents.items()})
 
 
 def _only_transformer(model: nn.Module) -> Any:

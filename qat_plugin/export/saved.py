@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
+from fnmatch import fnmatch
 from typing import Any, TypeVar, cast
 
 import safetensors.torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.engines import engine_limits
 from qat_plugin.config.specs import QuantSpec, spec_from_data, spec_to_data
+from qat_plugin.export import integrity
 from qat_plugin.export.files import write_atomically
 from qat_plugin.export.onnx.engine import ENGINE, run_in_onnxruntime
 from qat_plugin.inference import engines
@@ -28,6 +31,8 @@ from qat_plugin.training.swapping import evaluating
 
 VERSION = 1
 DESCRIPTION, TENSORS = "model.json", "model.safetensors"
+# The description of tensors with this checksum, from before they arrive until `DESCRIPTION` is replaced too.
+_PENDING = DESCRIPTION + ".{:.16}.pending"
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -52,15 +57,16 @@ def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
             # safetensors refuses tensors that share memory.
             shared = tensor.untyped_storage().nbytes() != tensor.nbytes
             tensors[key] = tensor.detach().to("cpu", copy=shared).contiguous()
-    data = safetensors.torch.save(tensors)
-    description = {
-        "version": VERSION,
-        "sha256": hashlib.sha256(data).hexdigest(),
-        **_describe(model),
-        "aliases": aliases,
-    }
-    write_atomically(os.path.join(directory, TENSORS), data)
-    write_atomically(os.path.join(directory, DESCRIPTION), json.dumps(description).encode())
+    description = {**_describe(model), "aliases": aliases}
+    data = safetensors.torch.save(tensors, integrity.seal(description))
+    checksum = hashlib.sha256(data).hexdigest()
+    text = json.dumps({"version": VERSION, "sha256": checksum, **description}).encode()
+    for name, content in ((_PENDING.format(checksum), text), (TENSORS, data), (DESCRIPTION, text)):
+        write_atomically(os.path.join(directory, name), content)
+    files, root = url_to_fs(os.fspath(directory))
+    for path in _pending(files, root):
+        with suppress(FileNotFoundError):  # another rank may be saving the same
+            files.rm_file(path)
 
 
 def check_free(directory: str | os.PathLike[str]) -> None:
@@ -70,6 +76,7 @@ def check_free(directory: str | os.PathLike[str]) -> None:
         files.exists(f"{root}/config.json")
         and files.exists(f"{root}/{TENSORS}")
         and not files.exists(f"{root}/{DESCRIPTION}")
+        and not _pending(files, root)
     ):
         raise FileExistsError(f"{os.fspath(directory)} holds another model's {TENSORS}. Name another folder.")
 
@@ -79,21 +86,36 @@ def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
     tree.check_is_module(model)
     if tree.is_prepared(model) or tree.is_converted(model):
         raise ValueError(f"This {type(model).__name__} is quantized already; pass a fresh float one.")
-    description, tensors = _read(directory)
-    with (
-        damage_reported(os.path.join(directory, DESCRIPTION)),
-        evaluating(model),
-        torch.inference_mode(False),
-    ):
-        tensors |= {key: tensors[first] for key, first in description["aliases"].items()}
-        result = assemble(model, _Loader(model, description, tensors).parts())
+    description, stored, seal = _read(directory)
+    path = os.path.join(directory, DESCRIPTION)
+    edited = seal is not None and seal != integrity.seal(description)
+    try:
+        with damage_reported(path), evaluating(model), torch.inference_mode(False):
+            result = _build(model, description, stored)
+    except Exception as error:
+        if edited:
+            raise _edited(path, error) from error
+        raise
+    if edited:
+        raise _edited(path, "its checksum differs")
+    if seal is None:
+        try:
+            integrity.check_consistent(result, description, stored)
+        except ValueError as error:
+            raise _edited(path, error) from error
+    return cast(Model, run_in_onnxruntime(result) if description["engine"] == ENGINE else result)
+
+
+def _build(model: nn.Module, description: dict[str, Any], stored: dict[str, Tensor]) -> nn.Module:
+    tensors = stored | {key: stored[first] for key, first in description["aliases"].items()}
+    result = assemble(model, _Loader(model, description, tensors).parts())
     expected = result.state_dict(keep_vars=True)
     for key in {**expected, **tensors}:
         saved, wanted = (tuple(side[key].shape) if key in side else "missing" for side in (tensors, expected))
         if saved != wanted:
             raise _misfit(f"the tensor {key!r} is {saved} in the file, and {wanted} in the model")
     result.load_state_dict(tensors)
-    return cast(Model, run_in_onnxruntime(result) if description["engine"] == ENGINE else result)
+    return result
 
 
 def _describe(model: nn.Module) -> dict[str, Any]:
@@ -127,29 +149,44 @@ def _describe(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def _read(directory: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read(
+    directory: str | os.PathLike[str],
+) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, str] | None]:
+    """The description, the tensors and their seal."""
     files, root = url_to_fs(os.fspath(directory))
-    for name in (DESCRIPTION, TENSORS):
+
+    def content(name: str) -> bytes:
         if not files.isfile(f"{root}/{name}"):
             raise FileNotFoundError(
                 f"{os.fspath(directory)} holds no {name}. Name a folder that a fit or save_quantized wrote. "
                 "For a .ckpt file, use convert(load_checkpoint(model, path))."
             )
+        return files.cat_file(f"{root}/{name}")
+
+    if not files.isfile(f"{root}/{TENSORS}"):
+        content(DESCRIPTION)  # the one to name if both are missing
+    data = content(TENSORS)
+    checksum = hashlib.sha256(data).hexdigest()
+    name = pending if files.isfile(f"{root}/{(pending := _PENDING.format(checksum))}") else DESCRIPTION
     try:
-        description = json.loads(files.cat_file(f"{root}/{DESCRIPTION}"))
+        description = json.loads(content(name))
     except ValueError as error:
         raise ValueError(
-            f"{root}/{DESCRIPTION} is truncated or damaged ({error}). Restore it from a copy."
+            f"{root}/{name} is truncated or damaged ({error}). Restore it from a copy."
         ) from error
     check_version(description, VERSION, f"saved model in {root}")
-    data = files.cat_file(f"{root}/{TENSORS}")
-    if hashlib.sha256(data).hexdigest() != description.get("sha256"):
+    if checksum != description.get("sha256"):
         raise ValueError(
             f"{root}/{TENSORS} is truncated, damaged or from another save: its checksum is not the one in "
             f"{DESCRIPTION}. Copy both files again."
         )
     with torch.inference_mode(False):
-        return description, safetensors.torch.load(data)
+        return description, safetensors.torch.load(data), integrity.seal_in(data)
+
+
+def _pending(files: Any, root: str) -> list[str]:
+    paths = files.ls(root, detail=False)
+    return [path for path in paths if fnmatch(path.rpartition("/")[2], _PENDING.format("*"))]
 
 
 class _Loader:
@@ -175,7 +212,8 @@ class _Loader:
                 raise _misfit(
                     f"{name!r} is a quantized layer in the file, and a {type(layer).__name__} in the model"
                 )
-            for key, entry in entries.items():
+            for key in slots:  # in the layer's order, as an editor may have sorted the file's keys
+                entry = entries[key]
                 unit = parts.units.setdefault(name, {})[key] = self._unit(name, layer, slots[key], entry)
                 if (norm := entry["norm"]) is not None:
                     if not is_foldable(self._module(norm)):
@@ -223,6 +261,13 @@ class _Loader:
                     f"'{prefix}.{key}' is {tuple(taken[key].shape)} in the file, and {shape} in the model"
                 )
         return taken
+
+
+def _edited(path: str, sign: object) -> ValueError:
+    return ValueError(
+        f"{path} has been edited, and no longer describes the tensors beside it ({sign}). Restore it from a "
+        "copy. For another scheme or engine, convert the trained model again."
+    )
 
 
 def _misfit(difference: str) -> ValueError:

@@ -1,0 +1,64 @@
+"""Whether a saved model's description is the one that its tensors were saved with."""
+
+import hashlib
+import json
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat_plugin.config.engines import engine_limits
+from qat_plugin.config.qparams import Fixed
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.training import tree
+
+_KEY = "description_sha256"
+_DECISIVE = ("engine", "layers", "outputs", "specs", "aliases")
+
+
+def seal(description: dict[str, Any]) -> dict[str, str]:
+    """The metadata for the tensors' file: a checksum of what the description means, however it is spelled."""
+    text = json.dumps([description.get(key) for key in _DECISIVE])
+    meaning = json.dumps(json.loads(text, parse_int=float), sort_keys=True)  # some editors write 1.0 as 1
+    return {_KEY: hashlib.sha256(meaning.encode()).hexdigest()}
+
+
+def seal_in(data: bytes) -> dict[str, str] | None:
+    """The seal in a safetensors file. Those of the first release have none."""
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    metadata = header.get("__metadata__") or {}
+    return {_KEY: metadata[_KEY]} if _KEY in metadata else None
+
+
+def check_consistent(model: nn.Module, description: dict[str, Any], stored: dict[str, Tensor]) -> None:
+    """Without a seal, refuse what no save could have written. `model` is what was built from the two."""
+    if twice := sorted(description["aliases"].keys() & stored.keys()):
+        raise ValueError(f"{twice[0]!r} is an alias, and also has a tensor of its own")
+    entries = [entry for layer in description["layers"].values() for entry in layer.values()]
+    used = {entry[role] for entry in entries for role in ("weight", "input")} - {None}
+    if used | set(description["outputs"].values()) != set(range(len(description["specs"]))):
+        raise ValueError("its specs are not the ones that its layers use")
+    limits = engine_limits(description["engine"])
+    for name, _, unit in tree.units(model):
+        limits.check(unit.scheme)
+        if unit.packed is not None:
+            _check_zero_point(name, unit.packed.spec, unit.packed.qparams()[1])
+            if unit.packed.format.is_float and not unit.packed.unpacked().float().isfinite().all():
+                raise ValueError(f"the codes of {name!r} are no {unit.packed.spec.format}")
+        if unit.input is not None:
+            _check_zero_point(name, unit.input.spec, unit.input._buffers.get("zero_point"))
+    for name, module, attached in tree.attachments(model):
+        if attached.output is not None:
+            if not attached.output.spec.fits_uint8_kernels:
+                raise ValueError(f"the output of {name!r} cannot be {attached.output.spec}")
+            _check_zero_point(name, attached.output.spec, attached.output.qparams(module)[1])
+
+
+def _check_zero_point(name: str, spec: QuantSpec, zero_point: Tensor | None) -> None:
+    if zero_point is None:
+        return
+    codes = spec.codes
+    fits = (codes.min <= zero_point) & (zero_point <= codes.max)
+    if spec.symmetric and not isinstance(spec.qparams, Fixed):
+        fits = (zero_point == 0) | (zero_point == (0 if codes.signed else (codes.max + 1) // 2))
+    if not fits.all():
+        raise ValueError(f"a zero point of {name!r} does not fit {'symmetric ' * spec.symmetric}{spec}")
