@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qat_plugin.export.files import copy_atomically
+from qat_plugin.export.files import write_together
 from qat_plugin.export.onnx.copying import reference_copy
 from qat_plugin.export.onnx.tracing import Call
 from qat_plugin.extras import require
@@ -54,9 +54,8 @@ def export_onnx(
         local = Path(folder, os.path.basename(path))
         graph.save(local)
         runtime, results = running.run_somewhere(graph, local)
-        if (data := local.with_name(f"{local.name}.data")).exists():
-            copy_atomically(data, f"{os.fspath(path)}.data")
-        copy_atomically(local, path)
+        parts = {os.fspath(path) + suffix: Path(f"{local}{suffix}") for suffix in (".data", "")}
+        write_together({target: part for target, part in parts.items() if part.exists()})
     return OnnxCheck(graph.model.opset_imports[""], runtime, running.compare(graph, results, runtime))
 
 
