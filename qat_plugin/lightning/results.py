@@ -2,7 +2,6 @@
 
 import copy
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +15,10 @@ from torch import nn
 
 from qat_plugin.config.schedule import Phase
 from qat_plugin.export.convert import convert
+from qat_plugin.export.files import check_writable
 from qat_plugin.export.saved import check_free, save_quantized
 from qat_plugin.lightning import checkpoints, distributed, norms, reading
+from qat_plugin.lightning.rescue import rescue
 from qat_plugin.lightning.run import Run
 from qat_plugin.report.gather import make_report
 from qat_plugin.report.report import Report
@@ -29,7 +30,7 @@ Dirpath = str | os.PathLike[str] | None
 
 class Results(NamedTuple):
     model: nn.Module
-    report: Report
+    report: Report | None  # None if making it failed
 
 
 def check_can_finish(trainer: Trainer, module: nn.Module, dirpath: Dirpath, best: bool) -> None:
@@ -54,6 +55,22 @@ def check_can_finish(trainer: Trainer, module: nn.Module, dirpath: Dirpath, best
         check_free(dirpath)
 
 
+def check_can_save(trainer: Trainer, dirpath: Dirpath) -> None:
+    """Apart from the other checks, since the default folder is known only after ModelCheckpoint's setup."""
+    directory, failure = _directory(trainer, dirpath), None
+    if _saves(trainer, dirpath):
+        try:
+            check_free(directory)
+            check_writable(directory)
+        except Exception as error:  # each file system has its own
+            failure = error
+    if trainer.strategy.reduce_boolean_decision(failure is not None, all=False):
+        raise ValueError(
+            f"The integer model could not be saved in {directory} after the fit: {failure or 'see rank 0'}\n"
+            "Give QATCallback a dirpath that can be written to."
+        ) from failure
+
+
 def forget_best(trainer: Trainer) -> None:
     """Make ModelCheckpoint rank anew, since float scores would win for good. Its files stay."""
     ranking: Any = trainer.checkpoint_callback
@@ -63,30 +80,53 @@ def forget_best(trainer: Trainer) -> None:
         ranking.kth_value = torch.tensor(torch.inf if ranking.mode == "min" else -torch.inf)
 
 
-def finish(trainer: Trainer, dirpath: Dirpath, best: bool, run: Run | None) -> Results:
+def finish(
+    trainer: Trainer, dirpath: Dirpath, best: bool, run: Run | None
+) -> tuple[Results | None, RuntimeError | None]:
+    """Return as much as could be made, and the error to raise once that is kept."""
     module, directory = trainer.lightning_module, _directory(trainer, dirpath)
-    failure = None
+    results = failure = None
     try:
         norms.share_statistics(trainer)
-        if run is not None:
-            run.aids.compensate()  # if the fit ended while it calibrated
-        Ranges(module).end_calibration()
+        _end_training(trainer, run)
         with weights_to_convert(trainer, best):
-            converted = convert(module)
+            results = Results(converted := convert(module), None)
             seen = (run.aids.sample, run.history, trainer.precision_plugin.forward_context) if run else ()
-            results = Results(converted, make_report(module, converted, *seen))
-        if trainer.is_global_zero and (dirpath is not None or not _is_smoke_test(trainer)):
+            results = Results(converted, report := make_report(module, converted, *seen))
+        if _saves(trainer, dirpath):
             save_quantized(converted, directory)
-            results.report.save(directory)
+            report.save(directory)
             module.print(f"The integer model and its report are in {directory}")
     except Exception as error:
         failure = error
-    if trainer.strategy.reduce_boolean_decision(failure is not None, all=False):
-        raise RuntimeError(
-            f"Training finished, but converting or saving failed: {failure or 'see the other ranks'}\n"
-            f"The trained state is saved in {_rescue(trainer, directory)}. Open it with load_checkpoint."
-        ) from failure
-    return results
+    if not trainer.strategy.reduce_boolean_decision(failure is not None, all=False):
+        return results, None
+    kept = "\nThe callback still has its quantized_model, for save_quantized." if results else ""
+    outcome = RuntimeError(
+        f"Training finished, but converting or saving failed: {failure or 'see the other ranks'}\n"
+        f"{rescue(trainer, directory)}{kept}"
+    )
+    outcome.__cause__ = failure
+    return results, outcome
+
+
+def _end_training(trainer: Trainer, run: Run | None) -> None:
+    """Lightning has moved the module off its device by now, but none of our state."""
+    module = trainer.lightning_module
+    home, ranges = module.device, Ranges(module)
+    # What calibration has gathered is on the device, where the ranks exchange it too.
+    away = ranges.context.phase < Phase.FAKE_QUANT and home != trainer.strategy.root_device
+    try:
+        if away:
+            module.to(trainer.strategy.root_device)
+        if run is not None:
+            run.aids.compensate()
+        ranges.end_calibration()
+    finally:
+        if away:
+            module.to(home)
+        for quantizer in ranges.quantizers:
+            quantizer.move(home)
 
 
 @contextmanager
@@ -119,6 +159,10 @@ def _is_smoke_test(trainer: Any) -> bool:
     return bool(trainer.fast_dev_run)
 
 
+def _saves(trainer: Trainer, dirpath: Dirpath) -> bool:
+    return trainer.is_global_zero and (dirpath is not None or not _is_smoke_test(trainer))
+
+
 def _directory(trainer: Trainer, dirpath: Dirpath) -> str:
     if dirpath is not None:
         return os.fspath(dirpath)
@@ -128,21 +172,3 @@ def _directory(trainer: Trainer, dirpath: Dirpath) -> str:
     return os.path.join(
         os.path.dirname(folder) if os.path.basename(folder) == "checkpoints" else folder, "quantized"
     )
-
-
-def _rescue(trainer: Trainer, directory: str) -> str:
-    folder = trainer.strategy.broadcast(_writable(directory) if trainer.is_global_zero else "")
-    trainer.save_checkpoint(path := os.path.join(folder, "trained.ckpt"), weights_only=False)
-    return path
-
-
-def _writable(directory: str) -> str:
-    """`directory`, or a temporary folder if that is what cannot be written."""
-    files, root = url_to_fs(directory)
-    try:
-        files.makedirs(root, exist_ok=True)
-        files.touch(probe := f"{root}/trained.ckpt.partial")
-        files.rm(probe)
-    except OSError:
-        return tempfile.mkdtemp(prefix="qat_plugin_")
-    return directory

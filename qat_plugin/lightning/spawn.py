@@ -7,6 +7,7 @@ of launcher methods that carry those; they do nothing more for a Trainer without
 import functools
 import pickle
 import tempfile
+import traceback
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -15,39 +16,53 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
+from qat_plugin.config.schedule import Phase
 from qat_plugin.export.convert import convert
 from qat_plugin.lightning import hooks
-from qat_plugin.lightning.results import Results, weights_to_convert
+from qat_plugin.lightning.results import Dirpath, Results, finish, weights_to_convert
+from qat_plugin.lightning.run import Run
 from qat_plugin.report.report import Report
 from qat_plugin.training import snapshot, tree
 
 
 class _Parcel(NamedTuple):
     state: snapshot.Snapshot
+    converted: bool
     report: Report | None
     model: bytes | None  # the integer one, if it can be pickled
+    failure: str | None
 
 
 class KeepsResults:
     """The part of the callback that a worker hands to its twin in the parent."""
 
     _results: Results | None = None
+    _failure: str | None = None
     _best = False
 
+    def _finish(self, trainer: Trainer, dirpath: Dirpath, run: Run | None) -> None:
+        self._results, failure = finish(trainer, dirpath, self._best, run)
+        if failure is not None and type(trainer.strategy.launcher).__name__ != "_MultiProcessingLauncher":
+            raise failure
+        # A worker that raised would hand nothing back, so the parent raises. A full disk may stop that too.
+        self._failure = None if failure is None else str(failure)
+        if failure is not None:
+            traceback.print_exception(failure)
+
     def _pack(self, trainer: Trainer) -> _Parcel:
-        state = snapshot.take(trainer.lightning_module)
-        if self._results is None:
-            return _Parcel(state, None, None)
+        model, report = self._results or (None, None)
+        pickled = None
         # Under fork, the module's class may be a local one. The parent then converts for itself.
         with suppress(pickle.PicklingError, AttributeError, TypeError):
-            return _Parcel(state, self._results.report, pickle.dumps(self._results.model))
-        return _Parcel(state, self._results.report, None)
+            pickled = None if model is None else pickle.dumps(model)
+        state = snapshot.take(trainer.lightning_module)
+        return _Parcel(state, model is not None, report, pickled, self._failure)
 
     def _unpack(self, trainer: Trainer, parcel: _Parcel, restored: bool) -> None:
         self._results = None
-        if parcel.report is not None and parcel.model is not None:
+        if parcel.model is not None:
             self._results = Results(pickle.loads(parcel.model), parcel.report)
-        elif parcel.report is not None and restored:
+        elif parcel.converted and restored:
             with weights_to_convert(trainer, self._best):
                 self._results = Results(convert(trainer.lightning_module), parcel.report)
 
@@ -75,6 +90,8 @@ def extend_launcher(lightning: ModuleType) -> None:
         restored = _restore(trainer, parcel)
         if (callback := _callback(trainer)) is not None:
             callback._unpack(trainer, parcel, restored)
+        if parcel.failure is not None:
+            raise RuntimeError(parcel.failure)
 
     launcher.get_extra_results = collect_ours_too
     launcher._recover_results_in_main_process = recover_ours_too
@@ -103,7 +120,7 @@ def _restore(trainer: Trainer, parcel: _Parcel) -> bool:
         )
         return False
     context = tree.context_of(module)
-    context.quantize, context.in_trainer = parcel.report is not None, False
+    context.quantize, context.in_trainer = context.phase >= Phase.FAKE_QUANT, False
     hooks.install(module)
     return True
 

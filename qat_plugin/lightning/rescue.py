@@ -1,0 +1,58 @@
+"""Saving the trained state on whichever disk takes it, when a fit's results cannot be saved."""
+
+import io
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+
+import torch
+from lightning.pytorch import Trainer
+
+from qat_plugin.export.files import write_atomically
+from qat_plugin.lightning import distributed
+
+_NAME = "trained.ckpt"
+
+
+def rescue(trainer: Trainer, directory: str) -> str:
+    """Say what became of the state. Every rank must call this together."""
+    if (error := _save(trainer, path := os.path.join(directory, _NAME))) is None:
+        return _saved_in(path)
+    # None is the temporary folder. The last place is memory, which at least outlives the process.
+    for place in (None, trainer.default_root_dir, ".", os.path.expanduser("~"), "/var/tmp", "/dev/shm"):
+        folder = ""
+        if trainer.is_global_zero:
+            with suppress(OSError):
+                folder = os.path.abspath(tempfile.mkdtemp(prefix="qat_plugin_", dir=place))
+        if folder := trainer.strategy.broadcast(folder):
+            if _save(trainer, path := os.path.join(folder, _NAME)) is None:
+                return _saved_in(path)
+            if trainer.is_global_zero:
+                shutil.rmtree(folder, ignore_errors=True)
+    return (
+        f"The trained state could not be saved anywhere either ({error}). The module still has it: make "
+        "room, and call trainer.save_checkpoint(path)."
+    )
+
+
+def _saved_in(path: str) -> str:
+    return f"The trained state is saved in {path}. Open it with load_checkpoint."
+
+
+def _save(trainer: Trainer, path: str) -> str | None:
+    """What went wrong. `Trainer.save_checkpoint` would leave the other ranks at its barrier if one failed."""
+    failure = None
+    try:
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        if "ModelParallelStrategy" in distributed.strategy_names(trainer):
+            trainer.strategy.save_checkpoint(checkpoint, path)
+        elif trainer.is_global_zero:
+            torch.save(checkpoint, buffer := io.BytesIO())
+            write_atomically(path, buffer.getvalue())
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # which is what a sharded save raises
+        failure = str(error) or repr(error)
+    failed = trainer.strategy.reduce_boolean_decision(failure is not None, all=False)
+    return (failure or "see the other ranks") if failed else None
