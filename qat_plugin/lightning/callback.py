@@ -88,7 +88,9 @@ class QATCallback(spawn.KeepsResults, Callback):
     @property
     def report(self) -> Report:
         """What became of each layer."""
-        return self._finished().report
+        if (report := self._finished().report) is None:
+            raise RuntimeError("There is no report: making it failed, as the error at the fit's end said.")
+        return report
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -99,6 +101,7 @@ class QATCallback(spawn.KeepsResults, Callback):
         hooks.hold(pl_module, self._setup)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        results.check_can_save(trainer, self._dirpath)
         self._options.check(trainer)
         distributed.check_layers(trainer)
         hooks.follow_swaps(pl_module)
@@ -150,7 +153,7 @@ class QATCallback(spawn.KeepsResults, Callback):
                 stacklevel=2,
             )
         else:
-            self._results = results.finish(trainer, self._dirpath, self._best, run)
+            self._finish(trainer, self._dirpath, run)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop()
