@@ -125,7 +125,8 @@ def test_lazy_signs_lazy_zeros_and_other_dtypes_are_not_read_as_memory(tiling):
     inside = reference.gradients(x, scale.numpy(), zero_point.numpy(), UINT4, tiling, np.ones(x.shape))[0]
     y = in_one_pass(x.requires_grad_(), scale, zero_point, tiling)
     for sign, upstream in ((-1, torch._neg_view(torch.ones(4, 6))), (0, torch._efficientzerotensor(4, 6))):
-        np.testing.assert_array_equal(torch.autograd.grad(y, x, upstream, True)[0], sign * inside)
+        (found,) = torch.autograd.grad(y, x, upstream, retain_graph=True)
+        np.testing.assert_array_equal(found.numpy(force=True), sign * inside)
     assert compiled.quantize(torch._neg_view(x.detach()), Grid(0.1, 0)) is None
 
 
