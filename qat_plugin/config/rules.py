@@ -8,6 +8,7 @@ from torch import nn
 
 from qat_plugin.config.presets import resolve_scheme
 from qat_plugin.config.specs import Scheme
+from qat_plugin.config.values import as_flag
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,7 @@ class Rule:
         types = self.layer_type if isinstance(self.layer_type, tuple) else (self.layer_type,)
         if self.layer_type is not None and not all(isinstance(kind, type) for kind in types):
             raise TypeError(f"layer_type is {self.layer_type!r}; give a class, such as torch.nn.Linear.")
-        if not isinstance(self.float_output, bool):
-            raise TypeError(f"float_output is {self.float_output!r}; give True or False.")
+        object.__setattr__(self, "float_output", as_flag("float_output", self.float_output))
         if self.scheme is not None:
             resolve_scheme(self.scheme)
 

@@ -96,6 +96,8 @@ class Quantizer:
         scale, zero_point = self.scale, self.zero_point
         if scale.requires_grad and not self.trains:
             scale, zero_point = scale.detach(), None if zero_point is None else zero_point.detach()
+        if torch.jit.is_tracing():  # to it they are constants, which must not require grad
+            scale, zero_point = scale.data, None if zero_point is None else zero_point.data
         if self.learned and self.spec.scale_format != "float32":
             scale = round_scale(scale, self.spec.scale_format)
         if self.learned and zero_point is not None:
