@@ -133,7 +133,7 @@ def _sweep(module: nn.Module, memo: Memo) -> None:
             # Since Python 3.14, deepcopy does not look a function up in the memo.
             if value is _Dropped or (isinstance(value, FunctionType) and _is_training_hook(value)):
                 del table[key]
-                module._forward_pre_hooks_with_kwargs.pop(key, None)
+                module._forward_pre_hooks_with_kwargs.pop(key, None)  # type: ignore[arg-type]
             elif isinstance(value, FunctionType):
                 table[key] = _redirect(value, memo)
     for key, value in list(vars(module).items()):  # methods that were on the instance only to be compiled

@@ -21,7 +21,7 @@ from qat_plugin.inference.values import Codes, Computed, Picked, Real, Sum, Valu
 
 _CONSTANTS = {int, float, bool, str, type(None), type(...), torch.memory_format}
 _SEQUENCES = {tuple, list, torch.Size}
-_IN_PLACE = {torch.relu_, Tensor.relu_, F.hardtanh_, Tensor.sigmoid_, Tensor.tanh_}
+_IN_PLACE: set[Any] = {torch.relu_, Tensor.relu_, F.hardtanh_, Tensor.sigmoid_, Tensor.tanh_}
 _IN_PLACE |= {Tensor.add_, Tensor.__iadd__, Tensor.mul_, Tensor.__imul__}
 _BOUNDS = dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), (0.0, math.inf))
 _BOUNDS[F.relu6] = (0.0, 6.0)
@@ -77,7 +77,7 @@ def _outcome(func: Any, args: Args, kwargs: Kwargs, tensors: bool = False) -> _O
 
         result = call_with(empty, func, args, kwargs, Tensor)
         results = (result,) if isinstance(result, Tensor) else result
-        is_view = all(torch._C._is_alias_of(it, inputs[0]) for it in results)
+        is_view = all(torch._C._is_alias_of(it, inputs[0]) for it in results)  # type: ignore[attr-defined]
         if len(_outcomes) > 4096:
             _outcomes.clear()
         outcome = _outcomes[key] = _Outcome(
@@ -194,7 +194,7 @@ def _pad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
 
 
 def _interpolate(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
-    factor = kwargs["scale_factor"] or ()
+    factor: Any = kwargs["scale_factor"] or ()
     if _waiting(args[0]) is None or kwargs["mode"] not in ("nearest", "nearest-exact"):
         return None
     if (outcome := _outcome(func, args, kwargs)) is None:

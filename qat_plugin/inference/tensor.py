@@ -112,7 +112,7 @@ def call_with(
 def _make_plain(x: IntegerTensor) -> Tensor:
     """Make this very object a plain tensor, unless native code is holding it."""
     tensor = x.to_float()
-    if x._use_count() > 1 or tensor.requires_grad:
+    if x._use_count() > 1 or tensor.requires_grad:  # type: ignore[attr-defined]
         return tensor
     # As `torch.utils.swap_tensors` does, which refuses a tensor with weak references.
     torch._C._swap_tensor_impl(x, tensor.detach())

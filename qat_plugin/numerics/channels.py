@@ -40,7 +40,9 @@ def worst_channel(expected: Tensor, actual: Tensor) -> Channel | None:
     signal, noise = expected.where(counts, 0), (actual - expected).where(counts, 0)
     terms = counts.double(), signal, signal.square(), noise.square().nan_to_num(math.inf)
     # An unlikely class loses nothing if its probability rounds to zero.
-    silent = _SILENT_PROBABILITY * high if low >= 0 and high <= 1 else _SILENT * min(1, signal.abs().max())
+    silent = (
+        _SILENT_PROBABILITY * high if low >= 0 and high <= 1 else _SILENT * min(1, float(signal.abs().max()))
+    )
     axes = sorted({min(1, expected.ndim - 1), expected.ndim - 1})
     found = (_worst_along(axis, terms, float(silent)) for axis in axes)
     return min(filter(None, found), key=lambda it: it.sqnr_db, default=None)

@@ -27,6 +27,7 @@ class Coverage:
     multiply_adds: float | None  # as a share of those in the recorded step
     float_layers: dict[str, str]  # with the reason for each
     float_products: dict[str, int]  # multiply-adds outside any layer, by module and function
+    range_notes: tuple[str, ...] = ()  # ranges that were left out, or that erase something
 
     def __str__(self) -> str:
         lines = [f"{name or '(model)'} stays float: {reason}" for name, reason in self.float_layers.items()]
@@ -39,7 +40,9 @@ class Coverage:
             spread = f" in {len(places)} modules" if places[1:] else ""
             lines.append(f"{function} in {module or '(model)'} stays float: {count:,} multiply-adds{spread}")
         products = "" if self.multiply_adds is None else f" and {self.multiply_adds:.1%} of the multiply-adds"
-        return "\n".join([*lines, f"Quantized: {self.weights:.1%} of the weights{products}."])
+        return "\n".join(
+            [*lines, *self.range_notes, f"Quantized: {self.weights:.1%} of the weights{products}."]
+        )
 
 
 def coverage(model: nn.Module) -> Coverage:
@@ -65,6 +68,7 @@ def coverage(model: nn.Module) -> Coverage:
             for where, count in context.float_products.items()
             if count and where.rpartition(":")[0] not in listed
         },
+        range_notes=context.range_notes,
     )
 
 
@@ -107,7 +111,6 @@ def describe_plan(model: nn.Module) -> str:
     lines = [
         heading,
         table(["Layer", "Weight", "Input", "Notes"], rows),
-        *context.range_notes,
         *context.notes,
     ]
     if any(parameter.is_cpu for parameter in model.parameters()) and native.library() is None:
