@@ -25,21 +25,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from benchmarks.accuracy_task import Images, MobileNet, Shuffled, fit, read, score
-from qat_plugin import (
-    EMA,
-    QATCallback,
-    Rule,
-    Schedule,
-    Scheme,
-    calibrate,
-    convert,
-    prepare,
-    suggest_rules,
-)
+from qat_plugin import EMA, QATCallback, Rule, Schedule, Scheme, calibrate, convert, prepare, suggest_rules
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.experiments.models import ResNet8
 from qat_plugin.experiments.tasks import Classifier
-from qat_plugin.training.accuracy import reestimation
+from qat_plugin.training.techniques import reestimation
 
 Setup = Callable[[Classifier, Images, int], nn.Module]  # fine-tunes, and returns the model to score
 

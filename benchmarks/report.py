@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from qat_plugin import QATCallback
 from qat_plugin.experiments.tasks import Classifier, LanguageModel
+from qat_plugin.model.calls import Call
 from qat_plugin.report.gather import make_report
-from qat_plugin.training.calls import Call
 
 STEPS = 3
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from qat_plugin.config.values import check_flags
-from qat_plugin.numerics import arithmetic, fake_quant
+from qat_plugin.numerics import arithmetic
+from qat_plugin.numerics.fake_quant import plain
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.tiling import Tiling
 
@@ -86,7 +87,7 @@ def fake_quantize(
     if not x.is_floating_point():
         raise TypeError(f"fake_quantize needs a floating-point tensor, got {x.dtype}. Pass x.float().")
     widened = _with_division_precision(x, scale, tiling)
-    return fake_quant.fake_quantize(widened, scale, zero_point, fmt, tiling, saturate=saturate).to(x.dtype)
+    return plain.fake_quantize(widened, scale, zero_point, fmt, tiling, saturate=saturate).to(x.dtype)
 
 
 def _qparams(

@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from qat_plugin import QATCallback, Rule, convert, export_onnx, load_quantized
-from qat_plugin.report.plan import coverage
-from qat_plugin.training import tree
-from qat_plugin.training.placement import sites
+from qat_plugin.model import tree
+from qat_plugin.report.summary import coverage
+from qat_plugin.training.placement import points
 from tests.models import sqnr, trainer
 from tests.zoo import ZOO
 
@@ -78,12 +78,12 @@ def test_no_weight_is_float_without_a_reason(run):
     assert reasons.keys() == STAYS_FLOAT.get(run.name, set())
     for name, parameter in converted.named_parameters():
         assert parameter.squeeze().ndim < 2 or name.rpartition(".")[0] in reasons
-    for name, layer, unit in tree.units(converted):
-        assert unit.kernel(layer)[1] or isinstance(layer, nn.Embedding | nn.LSTM), name
+    for name, layer, op in tree.weight_ops(converted):
+        assert op.kernel(layer)[1] or isinstance(layer, nn.Embedding | nn.LSTM), name
 
 
 def test_quantizers_sit_where_the_data_flow_needs_them(run):
-    placed = {name: site.quantizer for name, site in sites(run.model)}
+    placed = {name: point.quantizer for name, point in points(run.model)}
     outputs = [name for name in placed if name.endswith(":output")]
     # ConvNeXt scales each branch in float, so no add of it reads codes.
     assert bool(outputs) == (run.name not in (*TRANSFORMERS, "tagger", "convnext")), outputs

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _MOST_CALIBRATION_STEPS = 8
 # Where "auto" falls. It is a word, so that it stays what it is through a config file.
 _AUTO = {"freeze_bn": "60%", "freeze_qparams": "80%"}
-_MARK = re.compile(r"(\d+(?:\.\d+)?)\s*(ep|%)", re.IGNORECASE)
+_MILESTONE = re.compile(r"(\d+(?:\.\d+)?)\s*(ep|%)", re.IGNORECASE)
 
 
 class Phase(IntEnum):
@@ -27,8 +27,8 @@ class Time(NamedTuple):
     steps: float
     epochs: float
 
-    def reached(self, mark: "Time") -> bool:
-        return self.steps >= mark.steps - 1e-9 or self.epochs >= mark.epochs - 1e-9
+    def reached(self, milestone: "Time") -> bool:
+        return self.steps >= milestone.steps - 1e-9 or self.epochs >= milestone.epochs - 1e-9
 
     def since(self, origin: "Time") -> "Time":
         return Time(self.steps - origin.steps, self.epochs - origin.epochs)
@@ -57,15 +57,18 @@ class Schedule:
     freeze_qparams: int | str | None = "auto"
 
     def __post_init__(self) -> None:
-        marks = {key: _parse(key, mark) for key, mark in self._written().items()}
-        for (first, (a, unit)), (second, (b, other_unit)) in itertools.combinations(marks.items(), 2):
+        milestones = {key: _parse(key, milestone) for key, milestone in self._written().items()}
+        for (first, (a, unit)), (second, (b, other_unit)) in itertools.combinations(milestones.items(), 2):
             if unit == other_unit and a > b:
                 raise self._out_of_order(first, second)
 
     def resolve(self, length: Time, steps_per_epoch: float) -> "Timeline":
         """Place the marks in a run of this length. Whatever is unknown or unlimited is `inf`."""
-        marks = {**_AUTO, **{key: mark for key, mark in vars(self).items() if mark != "auto"}}
-        times = {key: _place(key, mark, length) for key, mark in marks.items()}
+        milestones = {
+            **_AUTO,
+            **{key: milestone for key, milestone in vars(self).items() if milestone != "auto"},
+        }
+        times = {key: _place(key, milestone, length) for key, milestone in milestones.items()}
         steps = {key: time.in_steps(steps_per_epoch) for key, time in times.items()}
         for first, second in itertools.combinations(self._written(), 2):
             if math.inf > steps[first] > steps[second] + 1e-9:
@@ -82,8 +85,10 @@ class Schedule:
         return Timeline(**times, calibration_steps=calibration_steps, steps_per_epoch=steps_per_epoch)
 
     def _written(self) -> dict[str, int | str]:
-        marks = {key: mark for key, mark in vars(self).items() if mark is not None}
-        return {key: mark for key, mark in marks.items() if mark != "auto" or key not in _AUTO}
+        milestones = {key: milestone for key, milestone in vars(self).items() if milestone is not None}
+        return {
+            key: milestone for key, milestone in milestones.items() if milestone != "auto" or key not in _AUTO
+        }
 
     def _out_of_order(self, first: str, second: str, detail: str = "") -> ValueError:
         return ValueError(
@@ -102,8 +107,8 @@ class Timeline:
     calibration_steps: int
     steps_per_epoch: float
 
-    def steps_until(self, mark: Time, now: Time) -> float:
-        return round(mark.since(now).in_steps(self.steps_per_epoch), 6)
+    def steps_until(self, milestone: Time, now: Time) -> float:
+        return round(milestone.since(now).in_steps(self.steps_per_epoch), 6)
 
     def phase(self, now: Time, observed_steps: int) -> Phase:
         """The phase of the step that begins at `now`, when ranges have been seen on `observed_steps`."""
@@ -117,29 +122,29 @@ class Timeline:
         return Phase.BN_FROZEN if now.reached(self.freeze_bn) else Phase.FAKE_QUANT
 
 
-def _parse(key: str, mark: object) -> tuple[float, str]:
-    if isinstance(mark, int) and not isinstance(mark, bool) and mark >= 0:
-        return mark, "steps"
-    match = _MARK.fullmatch(mark.strip()) if isinstance(mark, str) else None
+def _parse(key: str, milestone: object) -> tuple[float, str]:
+    if isinstance(milestone, int) and not isinstance(milestone, bool) and milestone >= 0:
+        return milestone, "steps"
+    match = _MILESTONE.fullmatch(milestone.strip()) if isinstance(milestone, str) else None
     if match is None or (match[2] == "%" and float(match[1]) > 100):
         raise ValueError(
-            f"Schedule's {key} is {mark!r}; give a count of optimizer steps (500), epochs ('2ep'), "
+            f"Schedule's {key} is {milestone!r}; give a count of optimizer steps (500), epochs ('2ep'), "
             "a share of the run ('60%'), or None for never."
         )
     return float(match[1]), match[2].lower()
 
 
-def _place(key: str, mark: int | str | None, length: Time) -> Time:
-    if mark is None:
+def _place(key: str, milestone: int | str | None, length: Time) -> Time:
+    if milestone is None:
         return NEVER
-    amount, unit = _parse(key, mark)
+    amount, unit = _parse(key, milestone)
     if unit == "steps" or amount == 0:
         return Time(amount, math.inf)
     if unit == "ep":
         return Time(math.inf, amount)
     if length == NEVER:
         raise ValueError(
-            f"Schedule's {key} is {mark!r}, but the run has no end to take a percentage of. Set the "
+            f"Schedule's {key} is {milestone!r}, but the run has no end to take a percentage of. Set the "
             "Trainer's max_steps or max_epochs, or count in steps or epochs: Schedule(0, '6ep', '8ep')."
         )
     return Time(length.steps * amount / 100, length.epochs * amount / 100)

@@ -16,8 +16,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from qat_plugin.config.engines import ENGINES
 from qat_plugin.config.presets import PRESETS
+from qat_plugin.config.targets import TARGETS
 from qat_plugin.experiments.checks import advice, check
 from qat_plugin.experiments.config import CONFIGS, register, register_recipe
 from qat_plugin.experiments.results import FILE, read_results, table, write_results
@@ -36,7 +36,7 @@ def main() -> None:
         sys.argv[1:] = _with_saved_run([re.sub(r"^(recipe=.*)\.yml$", r"\1", it) for it in sys.argv[1:]])
     except (OSError, ValueError) as error:
         sys.exit(str(error))
-    choices = f"scheme: {', '.join(PRESETS)}\nengine: {', '.join(ENGINES)}"
+    choices = f"scheme: {', '.join(PRESETS)}\nengine: {', '.join(TARGETS)}"
     OmegaConf.register_new_resolver("qat_choices", lambda: choices, replace=True)
     try:
         with patch.object(argparse.ArgumentParser, "add_argument", _add_argument):

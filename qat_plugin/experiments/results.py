@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from qat_plugin.export.files import write_atomically
-from qat_plugin.training.compatibility import check_version
+from qat_plugin.training.snapshot_checks import check_version
 
 VERSION, FILE = 1, "results.json"
 LABELS = {

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.export import saved
+from qat_plugin.deploy import saved
 from qat_plugin.export.files import write_together
 from qat_plugin.extras import require
-from qat_plugin.inference.convert import convert
+from qat_plugin.inference.from_training import convert
+from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
-from qat_plugin.inference.unit import IntegerUnit
+from qat_plugin.model import tree
 from qat_plugin.numerics.formats import Format, get_format
 from qat_plugin.numerics.packing import pack
-from qat_plugin.training import tree
 
 _STRATEGIES = {"tensor": "tensor", "channel": "channel", "token": "token", "block": "group"}
 
@@ -74,10 +74,10 @@ def _only_transformer(model: nn.Module) -> Any:
 def _config(net: Any) -> Any:
     config = copy.deepcopy(net.config)
     config.architectures = [type(net).__name__]
-    config.dtype = next((unit.dtype for _, _, unit in tree.units(net)), net.dtype)
+    config.dtype = next((op.dtype for _, _, op in tree.weight_ops(net)), net.dtype)
     ties = _skeleton(net, config).all_tied_weights_keys.items()
     layers = (key.rpartition(".")[0] for pair in ties for key in pair)
-    if tied := [name for name in layers if _units(_deployed(net, name))]:
+    if tied := [name for name in layers if _ops(_deployed(net, name))]:
         # transformers ties float weights only, so each layer gets its own copy of the codes.
         config.tie_word_embeddings = False
         if _skeleton(net, config).all_tied_weights_keys:
@@ -91,8 +91,8 @@ def _skeleton(net: Any, config: Any) -> Any:
         return type(net)(type(config).from_dict(json.loads(config.to_json_string())))
 
 
-def _units(module: nn.Module) -> dict[str, IntegerUnit]:
-    return getattr(tree.attachment(module), "units", {})
+def _ops(module: nn.Module) -> dict[str, IntegerOp]:
+    return getattr(tree.attachment(module), "ops", {})
 
 
 def _contents(net: nn.Module, loaded: Any) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
@@ -104,7 +104,7 @@ def _contents(net: nn.Module, loaded: Any) -> tuple[dict[str, Tensor], list[dict
     groups: dict[str, dict[str, Any]] = {}
     for name, plain in loaded.named_modules(remove_duplicate=False):
         module = _deployed(net, name)
-        if _units(module):
+        if _ops(module):
             scheme, own = _layer(name, plain, module)
             groups.setdefault(json.dumps(scheme), {**scheme, "targets": []})["targets"].append(name)
         elif hasattr(module, "base_layer"):
@@ -131,25 +131,25 @@ def _deployed(net: nn.Module, name: str) -> Any:
 
 
 def _layer(name: str, plain: nn.Module, layer: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    unit = next(iter(_units(layer).values()))
+    op = next(iter(_ops(layer).values()))
     if not isinstance(plain, nn.Linear | nn.Embedding):
         raise _refusal(name, f"it is a {type(plain).__name__}", "Linear and Embedding layers")
-    if unit.packed is None or unit.norm is not None:
+    if op.packed is None or op.norm is not None:
         raise _refusal(name, "its weight is float or folded with BatchNorm", "plain integer weights")
     # transformers cannot load an Embedding that lacks a `weight`, so its codes take a byte each.
     in_words = isinstance(plain, nn.Linear)
     scheme: dict[str, Any] = {
         "format": "pack-quantized" if in_words else "naive-quantized",
-        "weights": _arguments(name, unit.packed.spec),
+        "weights": _arguments(name, op.packed.spec),
     }
     tensors = {key: getattr(layer, key) for key in plain.state_dict() if key != "weight"}
-    tensors |= _weight(name, unit.packed, in_words)
-    if unit.input is not None:
-        scheme["input_activations"] = _arguments(name, unit.input.spec) | {"dynamic": unit.input.dynamic}
-        tensors |= _input(name, unit.input)
-    if unit.exchanges_codes and "bias" in tensors:  # it was trained as a multiple of both scales
-        product = unit.product(layer, folded=False)
-        tensors["bias"] = (product.bias * product.weight_scale * product.input.scale).to(unit.dtype)
+    tensors |= _weight(name, op.packed, in_words)
+    if op.input is not None:
+        scheme["input_activations"] = _arguments(name, op.input.spec) | {"dynamic": op.input.dynamic}
+        tensors |= _input(name, op.input)
+    if op.exchanges_codes and "bias" in tensors:  # it was trained as a multiple of both scales
+        product = op.product(layer, folded=False)
+        tensors["bias"] = (product.bias * product.weight_scale * product.input.scale).to(op.dtype)
     return scheme, tensors
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat_plugin.config.engines import engine_limits
 from qat_plugin.config.qparams import Fixed
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.training import tree
+from qat_plugin.config.targets import target_of
+from qat_plugin.model import tree
 
 _KEY = "description_sha256"
 _DECISIVE = ("engine", "layers", "outputs", "specs", "aliases")
@@ -37,15 +37,15 @@ def check_consistent(model: nn.Module, description: dict[str, Any], stored: dict
     used = {entry[role] for entry in entries for role in ("weight", "input")} - {None}
     if used | set(description["outputs"].values()) != set(range(len(description["specs"]))):
         raise ValueError("its specs are not the ones that its layers use")
-    limits = engine_limits(description["engine"])
-    for name, _, unit in tree.units(model):
-        limits.check(unit.scheme)
-        if unit.packed is not None:
-            _check_zero_point(name, unit.packed.spec, unit.packed.qparams()[1])
-            if unit.packed.format.is_float and not unit.packed.unpacked().float().isfinite().all():
-                raise ValueError(f"the codes of {name!r} are no {unit.packed.spec.format}")
-        if unit.input is not None:
-            _check_zero_point(name, unit.input.spec, unit.input._buffers.get("zero_point"))
+    target = target_of(description["engine"])
+    for name, _, op in tree.weight_ops(model):
+        target.check(op.scheme)
+        if op.packed is not None:
+            _check_zero_point(name, op.packed.spec, op.packed.qparams()[1])
+            if op.packed.format.is_float and not op.packed.unpacked().float().isfinite().all():
+                raise ValueError(f"the codes of {name!r} are no {op.packed.spec.format}")
+        if op.input is not None:
+            _check_zero_point(name, op.input.spec, op.input._buffers.get("zero_point"))
     for name, module, attached in tree.attachments(model):
         if attached.output is not None:
             if not attached.output.spec.fits_uint8_kernels:

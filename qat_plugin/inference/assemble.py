@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from qat_plugin.config.rules import lineage
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.inference import layouts, scope
+from qat_plugin.inference import scope, strides
 from qat_plugin.inference.copying import WEIGHT_HOOKS, copy_without_weights
+from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
 from qat_plugin.inference.refusals import refuse_float_methods
-from qat_plugin.inference.unit import IntegerUnit
-from qat_plugin.training import tree
-from qat_plugin.training.layers.attention import avoid_fused_paths
+from qat_plugin.model import tree
+from qat_plugin.model.layers.attention import avoid_fused_paths
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Parts:
     """A converted model's own modules and tensors, by the name of the module that each belongs to."""
 
     engine: str
-    units: dict[str, dict[str, IntegerUnit]] = field(default_factory=dict)
+    ops: dict[str, dict[str, IntegerOp]] = field(default_factory=dict)
     norms: dict[str, FoldedNorm] = field(default_factory=dict)
     outputs: dict[str, tuple[QuantSpec, Tensor]] = field(default_factory=dict)
     float_reasons: dict[str, str] = field(default_factory=dict)
@@ -30,32 +30,30 @@ class Parts:
 def assemble(model: nn.Module, parts: Parts) -> nn.Module:
     """Return a CPU copy of `model` in eval mode that holds `parts`, and none of the weights they replace."""
     with torch.inference_mode(False), torch.no_grad():
-        result = copy_without_weights(model, parts.units, parts.norms)
+        result = copy_without_weights(model, parts.ops, parts.norms)
     modules, sources = tree.named_modules(result), tree.named_modules(model)
     tree.attach(result).engine = parts.engine
-    for name, units in parts.units.items():
+    for name, ops in parts.ops.items():
         attached = tree.attach(modules[name])
-        attached.units, attached.engine = units, parts.engine
-        for key, unit in units.items():
-            modules[name].add_module(child_name(key), unit)
-            unit.channels_last = layouts.is_channels_last(sources[name]._parameters.get(unit.slot.weight))
+        attached.ops, attached.engine = ops, parts.engine
+        for key, op in ops.items():
+            modules[name].add_module(child_name(key), op)
+            op.channels_last = strides.is_channels_last(sources[name]._parameters.get(op.layout.weight))
     for name, reason in parts.float_reasons.items():
         tree.attach(modules[name]).float_reason = reason
     for name, (spec, qparams) in parts.outputs.items():
         hook = tree.attach(modules[name]).output = OutputQuantizer(spec, parts.engine)
         modules[name].register_buffer(OutputQuantizer.BUFFER, qparams)
         modules[name].register_forward_hook(hook)
-    integer = [
-        name for name, units in parts.units.items() if any(unit.exchanges_codes for unit in units.values())
-    ]
+    integer = [name for name, ops in parts.ops.items() if any(op.exchanges_codes for op in ops.values())]
     for outer in {outer for name in (*integer, *parts.outputs) for outer in lineage(name) if outer != name}:
         # Hooks cost time, and nobody calls part of a numbered block alone. If they do, it is only slower.
         if not any(part.isdigit() for part in outer.split(".")[:-1]):
             scope.enclose(modules[outer])
-    avoid_fused_paths(modules[outer] for name in parts.units for outer in lineage(name))
+    avoid_fused_paths(modules[outer] for name in parts.ops for outer in lineage(name))
     refuse_float_methods(result)
     # torch picks some float kernels by requires_grad, so a model with nothing quantized keeps its flags.
-    return (result.requires_grad_(False) if parts.units else result).eval()
+    return (result.requires_grad_(False) if parts.ops else result).eval()
 
 
 def child_name(key: str) -> str:

@@ -12,11 +12,11 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._pytree import tree_leaves
 
+from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.inference.modules import FoldedNorm, IntegerLayer
-from qat_plugin.inference.unit import IntegerUnit
-from qat_plugin.training import tree
-from qat_plugin.training.layers import kind_of
-from qat_plugin.training.layers.base import Layer, float_class, layer_class, swap_class
+from qat_plugin.model import tree
+from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layers.base import Layer, float_class, layer_class, swap_class
 
 # Hooks that compute a tensor from others before each forward, and the suffixes of those others.
 WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
@@ -30,16 +30,16 @@ Memo = dict[int, Any]
 
 
 def copy_without_weights(
-    model: nn.Module, units: Mapping[str, Mapping[str, IntegerUnit]], norms: Mapping[str, FoldedNorm]
+    model: nn.Module, ops: Mapping[str, Mapping[str, IntegerOp]], norms: Mapping[str, FoldedNorm]
 ) -> nn.Module:
     """Deep-copy with a memo that already holds a stand-in for whatever must not, or cannot, be copied."""
     modules = tree.named_modules(model)
     memo: Memo = {id(modules[name]): norm for name, norm in norms.items()}
     states: dict[nn.Module, dict[str, Any]] = {}  # for the stand-ins that are still empty
     for name, module in modules.items():
-        if name in units:
+        if name in ops:
             cls: Any = layer_class((IntegerLayer, kind_of(module)), float_class(module))  # type: ignore[arg-type]
-            memo[id(module)], states[module] = object.__new__(cls), _layer_state(module, units[name])
+            memo[id(module)], states[module] = object.__new__(cls), _layer_state(module, ops[name])
         elif name in norms:
             states[module] = _norm_state(module)
         elif type(module).__module__.startswith("torch.distributed.fsdp"):  # these refuse deepcopy
@@ -60,12 +60,12 @@ def copy_without_weights(
     return result
 
 
-def _layer_state(layer: Any, units: Mapping[str, IntegerUnit]) -> dict[str, Any]:
+def _layer_state(layer: Any, ops: Mapping[str, IntegerOp]) -> dict[str, Any]:
     """A layer's attributes without its quantized weights, and with what it derives as plain Parameters."""
     hooks = [hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, WEIGHT_HOOKS)]
     derived = {getattr(hook, "_tensor_name", None) or hook.name for hook in hooks}  # type: ignore[union-attr]
     derived |= set(layer._modules.get("parametrizations") or ())
-    packed = {unit.slot.weight for unit in units.values() if unit.packed is not None}
+    packed = {op.layout.weight for op in ops.values() if op.packed is not None}
     sources = {name + suffix for name in derived for suffix in _SOURCE_SUFFIXES}
     dropped = {*packed, *sources, "parametrizations", "_compiled_call_impl"}
     state = {k: v for k, v in vars(layer).items() if k not in dropped and "composable_api" not in k}

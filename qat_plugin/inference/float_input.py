@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qat_plugin.config.engines import multiplies_integers
 from qat_plugin.config.specs import Scheme
-from qat_plugin.inference import engines
-from qat_plugin.inference.engines import compiled
+from qat_plugin.config.targets import multiplies_integers
+from qat_plugin.inference import kernels
+from qat_plugin.inference.kernels import compiled
 from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight, uint8_offset
 from qat_plugin.numerics.arithmetic import quantize
 
@@ -46,7 +46,7 @@ class DecodingLinear(UnpackingLinear):
     """Reads the codes themselves for a few input rows, where the time goes into fetching the weight."""
 
     def __init__(
-        self, packed: PackedWeight, input: FrozenQuantizer | None, kernel: engines.WeightKernel
+        self, packed: PackedWeight, input: FrozenQuantizer | None, kernel: kernels.WeightKernel
     ) -> None:
         super().__init__(packed, input)
         self._kernel = kernel
@@ -62,7 +62,7 @@ class DecodingLinear(UnpackingLinear):
 class DynamicLinear(UnpackingLinear):
     """Quantizes each input row by its own range, and multiplies integers."""
 
-    def __init__(self, packed: PackedWeight, input: FrozenQuantizer, kernel: engines.DynamicKernel) -> None:
+    def __init__(self, packed: PackedWeight, input: FrozenQuantizer, kernel: kernels.DynamicKernel) -> None:
         super().__init__(packed, input)
         self._kernel, self._offset = kernel, uint8_offset(input.spec)
 
@@ -100,11 +100,11 @@ def select_linear(engine: str, packed: PackedWeight, input: FrozenQuantizer | No
         return UnpackingLinear(packed, input)
     scale, zero_point = packed.qparams()
     if input is not None and multiplies_integers(Scheme(packed.spec, input.spec)):
-        dynamic = engines.select_dynamic_kernel(engine, packed.centered(), scale.expand(height).contiguous())
+        dynamic = kernels.select_dynamic_kernel(engine, packed.centered(), scale.expand(height).contiguous())
         if dynamic is not None:
             return DynamicLinear(packed, input, dynamic)
     elif not fmt.is_float and fmt.max <= 127 and math.prod(packed.shape) >= _FEW_WEIGHTS:
-        kernel = engines.select_weight_kernel(
+        kernel = kernels.select_weight_kernel(
             engine,
             packed.unpacked().to(torch.int8),
             _by_block(scale, height),

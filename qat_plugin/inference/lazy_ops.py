@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qat_plugin.inference import engines
+from qat_plugin.inference import kernels
 from qat_plugin.inference.deferred import Deferred
-from qat_plugin.inference.layouts import Layout
-from qat_plugin.inference.tensor import HANDLERS, Args, Handler, IntegerTensor, Kwargs, call_with, layout_of
+from qat_plugin.inference.strides import Geometry
+from qat_plugin.inference.tensor import HANDLERS, Args, Handler, IntegerTensor, Kwargs, call_with, geometry_of
 from qat_plugin.inference.values import Codes, Computed, Picked, Real, Sum, Value, clamp, engine_of
 
 _CONSTANTS = {int, float, bool, str, type(None), type(...), torch.memory_format}
@@ -30,7 +30,7 @@ _BOUNDS[F.relu6] = (0.0, 6.0)
 class _Outcome(NamedTuple):
     """What an op does to float tensors."""
 
-    layouts: tuple[Layout, ...]
+    geometries: tuple[Geometry, ...]
     is_tuple: bool
     is_view: bool
     is_input: bool
@@ -49,10 +49,10 @@ def _signature(arg: Any, tensors: bool) -> Any:
     if cls is slice:
         return cls, _signature((arg.start, arg.stop, arg.step), False)
     if tensors and isinstance(arg, IntegerTensor) and arg.value is not None:
-        return arg.float_layout
+        return arg.float_geometry
     ordinary = tensors and cls in (Tensor, nn.Parameter) and arg.is_cpu and arg.layout == torch.strided
     if ordinary and not (arg.is_nested or (arg.requires_grad and torch.is_grad_enabled())):
-        return Layout.of(arg)
+        return Geometry.of(arg)
     raise LookupError
 
 
@@ -72,7 +72,7 @@ def _outcome(func: Any, args: Args, kwargs: Kwargs, tensors: bool = False) -> _O
         inputs: list[Tensor] = []
 
         def empty(x: Tensor) -> Tensor:
-            inputs.append(layout_of(x).empty())
+            inputs.append(geometry_of(x).empty())
             return inputs[-1]
 
         result = call_with(empty, func, args, kwargs, Tensor)
@@ -81,7 +81,7 @@ def _outcome(func: Any, args: Args, kwargs: Kwargs, tensors: bool = False) -> _O
         if len(_outcomes) > 4096:
             _outcomes.clear()
         outcome = _outcomes[key] = _Outcome(
-            tuple(map(Layout.of, results)), results is result, is_view, result is inputs[0]
+            tuple(map(Geometry.of, results)), results is result, is_view, result is inputs[0]
         )
     return outcome
 
@@ -90,7 +90,7 @@ def _waiting(x: Any) -> Value | None:
     """The value of `x` if it can still end as codes without having been float."""
     if not isinstance(x, IntegerTensor) or type(x.value) in (Real, Computed):
         return None
-    return None if 0 in x.float_layout.shape else x.value
+    return None if 0 in x.float_geometry.shape else x.value
 
 
 def _later(func: Any, args: Args, kwargs: Kwargs) -> Callable[[Any], Any]:
@@ -120,23 +120,23 @@ def _elementwise(func: Any, args: Args, kwargs: Kwargs, value: Value) -> Tensor 
         x.value = value
         return x
     outcome = _outcome(func, args, kwargs, tensors=True)
-    return outcome and IntegerTensor.of(value, outcome.layouts[0])
+    return outcome and IntegerTensor.of(value, outcome.geometries[0])
 
 
 def _clamp(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     low, high = _BOUNDS.get(func) or (kwargs.get("min_val"), kwargs.get("max_val"))
     known = len(args) == 1 and type(low) in (int, float) and type(high) in (int, float) and low <= high  # type: ignore[operator]
     if not known or (value := _waiting(args[0])) is None:
-        return _in_any_layout(func, args, kwargs)
+        return _in_any_geometry(func, args, kwargs)
     return _elementwise(func, args, kwargs, clamp(value, low, high))  # type: ignore[arg-type]
 
 
 def _add(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     if len(args) == 2 and not kwargs:
         (x, y), (a, b) = args, map(_waiting, args)
-        if isinstance(a, Codes) and isinstance(b, Codes) and x.float_layout.shape == y.float_layout.shape:
+        if isinstance(a, Codes) and isinstance(b, Codes) and x.float_geometry.shape == y.float_geometry.shape:
             return _elementwise(func, args, kwargs, Sum(a, b))
-    return _in_any_layout(func, args, kwargs)
+    return _in_any_geometry(func, args, kwargs)
 
 
 def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
@@ -153,18 +153,18 @@ def _rearrange(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return x
     on_floats = _later(func, args, kwargs)
     # Kernels leave codes channels-last, where `view` fails though it works on the float model's tensor.
-    on_codes = partial(_reshaped, outcome.layouts[0].shape) if func is Tensor.view else on_floats
+    on_codes = partial(_reshaped, outcome.geometries[0].shape) if func is Tensor.view else on_floats
 
-    def part(index: int, layout: Layout) -> IntegerTensor:
+    def part(index: int, geometry: Geometry) -> IntegerTensor:
         def take(apply: Any, tensor: Tensor) -> Tensor:
             return apply(tensor)[index] if outcome.is_tuple else apply(tensor)
 
-        result = _pick([x], lambda tensors, _: take(on_codes, tensors[0]), layout)
+        result = _pick([x], lambda tensors, _: take(on_codes, tensors[0]), geometry)
         if outcome.is_view:
             x.add_view(result, partial(take, on_floats))
         return result
 
-    parts = tuple(part(index, layout) for index, layout in enumerate(outcome.layouts))
+    parts = tuple(part(index, geometry) for index, geometry in enumerate(outcome.geometries))
     return parts if outcome.is_tuple else parts[0]
 
 
@@ -182,15 +182,15 @@ def _pad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     if (outcome := _outcome(func, args, kwargs)) is None:
         return None
     sides, mode = tuple(args[1]), kwargs["mode"]
-    if mode != "constant" and len(outcome.layouts[0].shape) != len(sides) // 2 + 2:
+    if mode != "constant" and len(outcome.geometries[0].shape) != len(sides) // 2 + 2:
         return None  # as in `_batched`
     if _waiting(args[0]) is None or kwargs["value"]:
-        return _in_any_layout(func, args, kwargs)
+        return _in_any_geometry(func, args, kwargs)
 
     def pick(tensors: list[Tensor], zero: int) -> Tensor:
         return F.pad(tensors[0], sides, mode, zero if mode == "constant" else None)
 
-    return _pick(args[:1], pick, outcome.layouts[0])
+    return _pick(args[:1], pick, outcome.geometries[0])
 
 
 def _interpolate(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
@@ -203,25 +203,25 @@ def _interpolate(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     if any(it % 1 for it in (factor if type(factor) in _SEQUENCES else [factor])):
         return None
     resize = _later(func, args, kwargs)
-    return _pick(args[:1], lambda tensors, _: resize(tensors[0]), outcome.layouts[0])
+    return _pick(args[:1], lambda tensors, _: resize(tensors[0]), outcome.geometries[0])
 
 
 def _batched(axes: int, handler: Handler, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Without a batch axis, torch's pools refuse some of the layouts that kernels leave."""
-    is_batch = isinstance(args[0], IntegerTensor) and len(args[0].float_layout.shape) == axes + 2
+    is_batch = isinstance(args[0], IntegerTensor) and len(args[0].float_geometry.shape) == axes + 2
     return handler(func, args, kwargs) if is_batch else None
 
 
 def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     if (value := _waiting(args[0])) is None or (outcome := _outcome(func, args, kwargs)) is None:
-        return _in_any_layout(func, args, kwargs)
+        return _in_any_geometry(func, args, kwargs)
     options = {key: option for key, option in kwargs.items() if key != "return_indices"}
     dilation = options.get("dilation", args[4] if len(args) > 4 else 1)
     if dilation not in (1, (1, 1), (1, 1, 1)):  # a window with gaps may see only padding, which is -inf
-        return _in_any_layout(func, args, kwargs)
-    is_image = len(outcome.layouts[0].shape) == 4
+        return _in_any_geometry(func, args, kwargs)
+    is_image = len(outcome.geometries[0].shape) == 4
     pool = _later(func, args, kwargs)
-    pool_codes = _later(partial(engines.max_pool, engine_of(value)), args, options)
+    pool_codes = _later(partial(kernels.max_pool, engine_of(value)), args, options)
 
     def pick(tensors: list[Tensor], zero: int) -> Tensor:
         (tensor,) = tensors
@@ -232,17 +232,17 @@ def _max_pool(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
         # `reshape` can leave an odd stride on a batch of one, and torch's pool then misreads the layout.
         return pool_codes(tensor.to(memory_format=torch.channels_last))
 
-    return _pick(args[:1], pick, outcome.layouts[0])
+    return _pick(args[:1], pick, outcome.geometries[0])
 
 
 def _cat(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     if any(_waiting(x) is None for x in args[0]) or (outcome := _outcome(func, args, kwargs)) is None:
-        return _in_any_layout(func, args, kwargs)
+        return _in_any_geometry(func, args, kwargs)
     join = _later(func, args, kwargs)
-    return _pick(args[0], lambda tensors, _: join(tensors), outcome.layouts[0])
+    return _pick(args[0], lambda tensors, _: join(tensors), outcome.geometries[0])
 
 
-def _pick(operands: Sequence[Any], pick: Callable[[list[Tensor], int], Tensor], layout: Layout) -> Any:
+def _pick(operands: Sequence[Any], pick: Callable[[list[Tensor], int], Tensor], geometry: Geometry) -> Any:
     values = tuple(x.value for x in operands)
     codes = [value for value in values if isinstance(value, Codes)]
     if len(codes) == len(values) and len({value.grid[:2] for value in codes}) == 1:
@@ -252,22 +252,22 @@ def _pick(operands: Sequence[Any], pick: Callable[[list[Tensor], int], Tensor], 
             low=min(zero, *(g.low for g in grids)), high=max(zero, *(g.high for g in grids))
         )
         picked = Deferred(lambda *tensors: pick(list(tensors), zero), *[value.tensor for value in codes])
-        return IntegerTensor.of(Codes(picked, grid, codes[0].engine), layout)
-    return IntegerTensor.of(Picked(values, pick), layout)
+        return IntegerTensor.of(Codes(picked, grid, codes[0].engine), geometry)
+    return IntegerTensor.of(Picked(values, pick), geometry)
 
 
 def _batch_norm(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
-    return _in_any_layout(func, args, kwargs) if kwargs["training"] is False else None
+    return _in_any_geometry(func, args, kwargs) if kwargs["training"] is False else None
 
 
-def _in_any_layout(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+def _in_any_geometry(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     """Float ops that make new memory or work in place. The kernels' layout spares a pair of transposes."""
     first, in_place = args[0], func in _IN_PLACE or kwargs.get("inplace")
 
     def real(x: IntegerTensor) -> Tensor:
         if x.value is None or x.is_aliased:
             return x.to_float()
-        tensor = x.value.real().to(x.float_layout.dtype)
+        tensor = x.value.real().to(x.float_geometry.dtype)
         if not isinstance(x.value, Codes) or (in_place and x is first):
             x.value = Real(tensor)  # so that a kernel does not run twice
         return tensor
@@ -279,8 +279,8 @@ def _in_any_layout(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
         return first
     if (outcome := _outcome(func, args, kwargs, tensors=True)) is None or outcome.is_view:
         return None
-    result, layout = call_with(real, func, args, kwargs), outcome.layouts[0]
-    return result if result.stride() == layout.strides else IntegerTensor.of(Real(result), layout)
+    result, geometry = call_with(real, func, args, kwargs), outcome.geometries[0]
+    return result if result.stride() == geometry.strides else IntegerTensor.of(Real(result), geometry)
 
 
 def _register(handler: Handler, names: str, *owners: Any) -> None:
@@ -307,8 +307,8 @@ _register(_pad, "pad", F)
 _register(_interpolate, "interpolate", F)
 _register(_cat, "cat concat concatenate")
 _register(_batch_norm, "batch_norm", F)
-_register(_in_any_layout, "mul mul_ __mul__ __imul__ __rmul__ mean sigmoid sigmoid_ tanh tanh_")
-_register(_in_any_layout, "silu gelu mish elu leaky_relu hardswish hardsigmoid hardtanh_", F)
+_register(_in_any_geometry, "mul mul_ __mul__ __imul__ __rmul__ mean sigmoid sigmoid_ tanh tanh_")
+_register(_in_any_geometry, "silu gelu mish elu leaky_relu hardswish hardsigmoid hardtanh_", F)
 for _axes in (1, 2, 3):
     _register(partial(_batched, _axes, _max_pool), f"max_pool{_axes}d")
-    _register(partial(_batched, _axes, _in_any_layout), f"avg_pool{_axes}d adaptive_avg_pool{_axes}d", F)
+    _register(partial(_batched, _axes, _in_any_geometry), f"avg_pool{_axes}d adaptive_avg_pool{_axes}d", F)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.inference import layouts, lazy_ops  # noqa: F401 (lazy_ops registers its handlers)
-from qat_plugin.inference.engines.interface import Grid
+from qat_plugin.inference import lazy_ops, strides
+from qat_plugin.inference.kernels.interface import Grid
 from qat_plugin.inference.scope import hand_on
 from qat_plugin.inference.stored import Frozen, to_grid
-from qat_plugin.inference.tensor import Args, IntegerTensor, Kwargs, layout_of, value_of
+from qat_plugin.inference.tensor import Args, IntegerTensor, Kwargs, geometry_of, value_of
 from qat_plugin.inference.values import Codes, Computed, LayerOutput
-from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.model.flow.op_kinds import is_in_place
+from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.interception import is_transformed, untraced
 from qat_plugin.numerics.tiling import Tiling
-from qat_plugin.training.op_kinds import is_in_place
 
 
 class FoldedNorm(Frozen):
@@ -31,11 +31,11 @@ class FoldedNorm(Frozen):
         if (
             isinstance(value, LayerOutput)
             and not value.folded
-            and value.unit.folds(self, len(value.input_shape), value.snapshot)
+            and value.op.folds(self, len(value.input_shape), value.cache)
         ):
-            x = hand_on(IntegerTensor.of(LayerOutput(*value[:-1], True), layouts.after_norm(layout_of(x))))
+            x = hand_on(IntegerTensor.of(LayerOutput(*value[:-1], True), strides.after_norm(geometry_of(x))))
         else:
-            format = layouts.norm_format(x)
+            format = strides.norm_format(x)
             # `contiguous` ignores the strides of axes of size 1, but the next convolution does not.
             x = self.normalize(x).contiguous(memory_format=format).to(memory_format=format)
         for child in self._modules.values():  # the dropout and activation that timm's BatchNorm holds
@@ -73,29 +73,27 @@ class IntegerLayer(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            units = [
-                unit
-                for unit in getattr(vars(self).get("_qat"), "units", {}).values()
-                if unit.slot.weight == name
+            ops = [
+                op for op in getattr(vars(self).get("_qat"), "ops", {}).values() if op.layout.weight == name
             ]
-            if not units:
+            if not ops:
                 raise
 
         def unpack() -> Tensor:
-            return units[0].slot.as_stored(torch.cat([unit.weight(self) for unit in units]))
+            return ops[0].layout.as_stored(torch.cat([op.weight(self) for op in ops]))
 
-        first = units[0]
+        first = ops[0]
         if not first.packed.codes.is_cpu or torch.compiler.is_exporting() or is_transformed():
             return unpack()
-        shape = first.slot.as_stored(
-            torch.empty(first.packed.shape[0] * len(units), *first.packed.shape[1:], device="meta")
+        shape = first.layout.as_stored(
+            torch.empty(first.packed.shape[0] * len(ops), *first.packed.shape[1:], device="meta")
         ).shape
-        format = layouts.weight_format(len(shape), first.channels_last)
-        return UnpackedWeight.of(Computed(unpack), layouts.Layout.dense(shape, first.dtype, format))
+        format = strides.weight_format(len(shape), first.channels_last)
+        return UnpackedWeight.of(Computed(unpack), strides.Geometry.dense(shape, first.dtype, format))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        for unit in vars(self)["_qat"].units.values():
-            if unit.packed is not None and (key := prefix + unit.slot.weight) in state_dict:
+        for op in vars(self)["_qat"].ops.values():
+            if op.packed is not None and (key := prefix + op.layout.weight) in state_dict:
                 raise ValueError(
                     f"An integer model cannot load the float weight {key!r}. Leave out ckpt_path, or make "
                     "that checkpoint's own integer model: convert(load_checkpoint(model, path))."
@@ -103,11 +101,11 @@ class IntegerLayer(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        for unit in vars(self)["_qat"].units.values():
-            ndim = 1 if unit.packed is None else len(unit.packed.shape)
-            format = layouts.weight_format(ndim, unit.channels_last)
-            weight = fn(torch.empty((2,) * ndim, dtype=unit.dtype, memory_format=format))
-            unit.dtype, unit.channels_last = weight.dtype, layouts.is_channels_last(weight)
+        for op in vars(self)["_qat"].ops.values():
+            ndim = 1 if op.packed is None else len(op.packed.shape)
+            format = strides.weight_format(ndim, op.channels_last)
+            weight = fn(torch.empty((2,) * ndim, dtype=op.dtype, memory_format=format))
+            op.dtype, op.channels_last = weight.dtype, strides.is_channels_last(weight)
         return super()._apply(fn, recurse)
 
 
@@ -146,4 +144,4 @@ class OutputQuantizer:
             self._last = bits, to_grid(self.spec, *self.qparams(module).tolist())
         grid = self._last[1]
         codes = Codes(value_of(output).codes(grid), grid, self.engine)
-        return hand_on(IntegerTensor.of(codes, layouts.after_quantizer(layout_of(output))))
+        return hand_on(IntegerTensor.of(codes, strides.after_quantizer(geometry_of(output))))

@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from qat_plugin.training import tree
-from qat_plugin.training.layers.lora import Lora
+from qat_plugin.model import tree
+from qat_plugin.model.layers.lora import Lora
 
 _SAVE = (
     "Use export_compressed_tensors(model, directory) for a folder that from_pretrained loads, or "
@@ -31,7 +31,7 @@ def refuse_float_methods(model: nn.Module) -> None:
     for module in model.modules():
         if not any(hasattr(type(module), name) for name in ("save_pretrained", "merge_and_unload")):
             continue
-        layers = [layer for _, layer, _ in tree.units(module)]
+        layers = [layer for _, layer, _ in tree.weight_ops(module)]
         merged = _FIXES_ONCE_MERGED if any(isinstance(layer, Lora) for layer in layers) else {}
         for name, fix in (_FIXES | merged).items():
             if layers and hasattr(type(module), name):

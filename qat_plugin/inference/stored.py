@@ -9,14 +9,20 @@ from torch import Tensor, nn
 
 from qat_plugin.config.qparams import Dynamic
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.inference.engines.interface import Grid
+from qat_plugin.inference.kernels.interface import Grid
 from qat_plugin.numerics.arithmetic import dequantize
-from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.interception import is_transformed, untraced
 from qat_plugin.numerics.packing import pack, packed_size, unpack
 from qat_plugin.numerics.scales import decode_scale, encode_scale, qparams_from_range
-from qat_plugin.training.quantizer import Qparams, activation_tiling, rows_of, tiled_shape, weight_tiling
+from qat_plugin.training.quantizers.quantizer import (
+    Qparams,
+    activation_tiling,
+    rows_of,
+    tiled_shape,
+    weight_tiling,
+)
 
 
 class Frozen(nn.Module):
@@ -67,7 +73,7 @@ class PackedWeight(Frozen):
         return cls(spec, shape, tensors)
 
     @staticmethod
-    def layout(spec: QuantSpec, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    def shapes(spec: QuantSpec, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         """The shape of each tensor that stores such a weight."""
         fmt, scales = get_format(spec.format), weight_tiling(spec).scale_shape(tiled_shape(shape, spec))
         shapes = {"codes": (packed_size(fmt, math.prod(shape)),), "scale": tuple(scales)}
@@ -140,7 +146,7 @@ class FrozenQuantizer(Frozen):
         )
 
     @staticmethod
-    def layout(spec: QuantSpec, channels: int) -> dict[str, tuple[int, ...]]:
+    def shapes(spec: QuantSpec, channels: int) -> dict[str, tuple[int, ...]]:
         keys = () if isinstance(spec.qparams, Dynamic) else ("scale", "zero_point")[: 1 + spec.has_zero_point]
         return dict.fromkeys(keys, (channels,) if spec.granularity == "channel" else ())
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from qat_plugin.inference.layouts import Layout
+from qat_plugin.inference.strides import Geometry
 from qat_plugin.inference.values import Real, Value
 
 Args = tuple[Any, ...]
@@ -28,17 +28,17 @@ class IntegerTensor(Tensor):
     """At any op without a handler it turns float for good, so that views and in-place writes hold."""
 
     value: Value | None  # None once float
-    float_layout: Layout  # as the fake-quantized model has it here
+    float_geometry: Geometry  # as the fake-quantized model has it here
     _float: Tensor | None = None
     _parent: "tuple[IntegerTensor, Callable[[Tensor], Tensor]] | None" = None
     _views: "tuple[weakref.ref[IntegerTensor], ...]" = ()
 
     @classmethod
-    def of(cls, value: Value, layout: Layout) -> Self:
-        shape, strides, dtype = layout
+    def of(cls, value: Value, geometry: Geometry) -> Self:
+        shape, strides, dtype = geometry
         self = Tensor._make_wrapper_subclass(cls, shape, strides, None, None, dtype, torch.strided, _CPU)
         torch._C._set_storage_access_error_msg(self, _NO_MEMORY)  # or it would get a null pointer
-        self.value, self.float_layout = value, layout
+        self.value, self.float_geometry = value, geometry
         return self
 
     @property
@@ -54,7 +54,7 @@ class IntegerTensor(Tensor):
         if self._parent is not None:
             self._parent[0].to_float()
         elif self.value is not None:
-            self._become(self.float_layout.holding(self.value.real()))
+            self._become(self.float_geometry.holding(self.value.real()))
         assert self._float is not None
         return self._float
 
@@ -84,10 +84,10 @@ def value_of(x: Tensor) -> Value:
     return Real(x)
 
 
-def layout_of(x: Tensor) -> Layout:
+def geometry_of(x: Tensor) -> Geometry:
     if isinstance(x, IntegerTensor):
-        return Layout.of(x.to_float()) if x.value is None else x.float_layout
-    return Layout.of(x)
+        return Geometry.of(x.to_float()) if x.value is None else x.float_geometry
+    return Geometry.of(x)
 
 
 def call_with(
@@ -116,6 +116,6 @@ def _make_plain(x: IntegerTensor) -> Tensor:
         return tensor
     # As `torch.utils.swap_tensors` does, which refuses a tensor with weak references.
     torch._C._swap_tensor_impl(x, tensor.detach())
-    del x.value, x.float_layout, x._float, x._parent, x._views
+    del x.value, x.float_geometry, x._float, x._parent, x._views
     x.__class__ = Tensor  # type: ignore[assignment]
     return x

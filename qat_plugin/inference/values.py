@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from qat_plugin.inference import engines
+from qat_plugin.inference import kernels
 from qat_plugin.inference.deferred import Deferred
-from qat_plugin.inference.engines.interface import Grid
+from qat_plugin.inference.kernels.interface import Grid
 
 
 class Value(Protocol):
@@ -30,7 +30,7 @@ class Real(NamedTuple):
     tensor: Tensor
 
     def codes(self, grid: Grid) -> Deferred:
-        return Deferred(engines.quantize(self.tensor, grid))  # at once, since the floats may be written to
+        return Deferred(kernels.quantize(self.tensor, grid))  # at once, since the floats may be written to
 
     def real(self) -> Tensor:
         return self.tensor
@@ -46,33 +46,33 @@ class Codes(NamedTuple):
             return self.tensor
         own = self.grid
         if grid.scale != own.scale or grid.zero_point != own.zero_point:
-            return Deferred(lambda codes: engines.quantize(engines.dequantize(codes, own), grid), self.tensor)
+            return Deferred(lambda codes: kernels.quantize(kernels.dequantize(codes, own), grid), self.tensor)
         within = grid.low <= own.low and own.high <= grid.high
         return (
             self.tensor if within else Deferred(lambda codes: codes.clamp(grid.low, grid.high), self.tensor)
         )
 
     def real(self) -> Tensor:
-        return engines.dequantize(self.tensor.get(), self.grid)
+        return kernels.dequantize(self.tensor.get(), self.grid)
 
 
 class LayerOutput(NamedTuple):
     """A layer's product, not yet computed, with or without its BatchNorm."""
 
-    unit: Any
-    snapshot: Any  # the unit's, when the layer was called
+    op: Any
+    snapshot: Any  # the weight op's, when the layer was called
     input: Deferred
     input_shape: tuple[int, ...]
     folded: bool
 
     def codes(self, grid: Grid) -> Deferred:
-        codes = Deferred(self.unit.kernel_for(self.snapshot, self.input_shape, self.folded, grid), self.input)
+        codes = Deferred(self.op.kernel_for(self.snapshot, self.input_shape, self.folded, grid), self.input)
         if grid.low == 0 and grid.high == 255:
             return codes
         return Deferred(lambda tensor: tensor.clamp_(grid.low, grid.high), codes)
 
     def real(self) -> Tensor:
-        return self.unit.kernel_for(self.snapshot, self.input_shape, self.folded, None)(self.input.get())
+        return self.op.kernel_for(self.snapshot, self.input_shape, self.folded, None)(self.input.get())
 
 
 class Sum(NamedTuple):
@@ -81,7 +81,7 @@ class Sum(NamedTuple):
 
     def codes(self, grid: Grid) -> Deferred:
         (a, a_grid, engine), (b, b_grid, _) = self
-        return Deferred(lambda x, y: engines.add(engine, x, a_grid, y, b_grid, grid), a, b)
+        return Deferred(lambda x, y: kernels.add(engine, x, a_grid, y, b_grid, grid), a, b)
 
     def real(self) -> Tensor:
         return self.a.real().add_(self.b.real())
@@ -122,14 +122,14 @@ class Computed(NamedTuple):
     real: Callable[[], Tensor]
 
     def codes(self, grid: Grid) -> Deferred:
-        return Deferred(engines.quantize(self.real(), grid))
+        return Deferred(kernels.quantize(self.real(), grid))
 
 
 def engine_of(value: Value) -> str:
     """The engine of the layers that a waiting value comes from."""
     while isinstance(value, Clamped | Picked | Sum):
         value = value.values[0] if isinstance(value, Picked) else value[0]
-    return value.unit.engine if isinstance(value, LayerOutput) else getattr(value, "engine", "auto")
+    return value.op.engine if isinstance(value, LayerOutput) else getattr(value, "engine", "auto")
 
 
 def clamp(value: Value, low: float, high: float) -> Value:

@@ -9,27 +9,27 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
-from qat_plugin.lightning import distributed, norms
+from qat_plugin.lightning import host, norms
+from qat_plugin.model import tree
+from qat_plugin.model.calls import Call, CallCatcher, aside
+from qat_plugin.model.flow.record import Record, eagerly
+from qat_plugin.model.state import ModelState
 from qat_plugin.report.scores import ClassAxes, find_class_axes
-from qat_plugin.training import tree
-from qat_plugin.training.accuracy import compensation, reestimation
-from qat_plugin.training.accuracy.distillation import Target, distill
-from qat_plugin.training.accuracy.equalization import equalize
-from qat_plugin.training.calls import Call, CallCatcher, aside
-from qat_plugin.training.context import Context
-from qat_plugin.training.ranges import Ranges
-from qat_plugin.training.record import Record, eagerly
+from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.techniques import compensation, reestimation
+from qat_plugin.training.techniques.distillation import Distilled, distill
+from qat_plugin.training.techniques.equalization import equalize
 
 
 @dataclass(frozen=True)
 class Options:
     verify: bool
-    distill: Target | None
+    distill: Distilled | None
     equalize: bool
     compensate: bool
 
     def check(self, trainer: Trainer) -> None:
-        sharded = "ModelParallelStrategy" in distributed.strategy_names(trainer)
+        sharded = "ModelParallelStrategy" in host.strategy_names(trainer)
         if sharded and (self.distill or self.equalize or self.compensate):
             raise ValueError(
                 "distill, equalize and compensate need whole weights, which ModelParallelStrategy shards. "
@@ -58,20 +58,20 @@ def _is_compiled(model: nn.Module) -> bool:
 class Aids:
     def __init__(self, trainer: Trainer, options: Options, teacher: dict[str, Tensor]) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
-        self.context: Context = tree.context_of(self.module)
+        self.state: ModelState = tree.state_of(self.module)
         self._options = options
-        if options.equalize and self.context.planned and not self.context.notes:
+        if options.equalize and self.state.planned and not self.state.notes:
             warnings.warn(
                 "equalize has no effect on a model that has its ranges already. Use it on a float one.",
                 stacklevel=2,
             )
-        compensated = any(quantizer.settled for quantizer in Ranges(self.module).quantizers)
-        if options.compensate and self.context.phase >= Phase.FAKE_QUANT and not compensated:
+        compensated = any(quantizer.pinned for quantizer in Ranges(self.module).quantizers)
+        if options.compensate and self.state.phase >= Phase.FAKE_QUANT and not compensated:
             warnings.warn(
                 "compensate has no effect on a model that is fake-quantized already. Use it on a float one.",
                 stacklevel=2,
             )
-        wanted = options.compensate and self.context.phase < Phase.FAKE_QUANT
+        wanted = options.compensate and self.state.phase < Phase.FAKE_QUANT
         self._compensation = compensation.Compensation(self.module) if wanted else None
         self._teacher = {name: tensor.to(self.module.device) for name, tensor in teacher.items()}
         self._catcher = CallCatcher(self.module)
@@ -82,27 +82,27 @@ class Aids:
         self.class_axes: ClassAxes = {}  # of the outputs of those calls
 
     def start_batch(self, batch: ExitStack, batch_idx: int, steps_to_reestimate: float) -> None:
-        quantizing = self.context.phase >= Phase.FAKE_QUANT
+        quantizing = self.state.phase >= Phase.FAKE_QUANT
         if batch_idx == 0:  # so that a run resumed at this epoch has the same batches
             self._recent = []
         self._keeps = self._reestimates and quantizing and 0 < steps_to_reestimate <= reestimation.BATCHES
-        wants_sample = self.context.phase > Phase.FLOAT and not self.sample
+        wants_sample = self.state.phase > Phase.FLOAT and not self.sample
         if self._keeps or wants_sample or (quantizing and self._options.distill):
             batch.enter_context(eagerly())  # compiled code would miss the hooks, or compile for each batch
             batch.enter_context(self._catcher.catching())
 
     def watch_inputs(self, batch: ExitStack, steps_to_start: float) -> None:
         # The step that records the data flow is left out: its products are counted, and it may equalize.
-        records = self.context.phase > Phase.FLOAT and not self.context.planned
+        records = self.state.phase > Phase.FLOAT and not self.state.planned
         if self._compensation is not None and steps_to_start <= compensation.STEPS and not records:
             batch.enter_context(eagerly())
-            batch.callback(setattr, self.context, "watch", None)
-            self.context.watch = self._compensation.watch
+            batch.callback(setattr, self.state, "watch", None)
+            self.state.watch = self._compensation.watch
 
     def compensate(self) -> None:
         if self._compensation is not None:
-            notes = self._compensation.apply(distributed.reducer(self.trainer, "SUM"))
-            self.context.notes += notes
+            notes = self._compensation.apply(host.reducer(self.trainer, "SUM"))
+            self.state.notes += notes
             self._compensation = None
             self.module.print("\n".join(notes))
 
@@ -111,13 +111,13 @@ class Aids:
         self._catcher.listening = False
         if self._catcher.caught and not self.sample:
             self.class_axes |= find_class_axes(loss, self._catcher.caught)
-        if self._options.distill and self.context.phase >= Phase.FAKE_QUANT:
+        if self._options.distill and self.state.phase >= Phase.FAKE_QUANT:
             # Lightning runs backward on this very tensor, already scaled and divided for accumulation.
             weight, caught = loss_scale / self.trainer.accumulate_grad_batches, self._catcher.caught
             with self.trainer.precision_plugin.forward_context():
                 added = distill(self.module, self._teacher, caught, self._options.distill, loss, weight)
             self._catcher.caught = [(call, None) for call, _ in caught]
-            if not added and self.context.first_time("no distillation"):
+            if not added and self.state.first_time("no distillation"):
                 warnings.warn(
                     "distill has no effect: the model returned no float tensor with a gradient, other than "
                     "a scalar. Have it return its logits too.",
@@ -140,7 +140,7 @@ class Aids:
                 for call in self.sample:
                     call.to(self.module.device).on(self.module)
 
-        self.context.notes = equalize(self.module, records, run, distributed.reducer(self.trainer, "MAX"))
+        self.state.notes = equalize(self.module, records, run, host.reducer(self.trainer, "MAX"))
         Ranges(self.module).discard()
         if self._compensation is not None:  # the inputs that it has seen are no longer the layers'
             self._compensation = compensation.Compensation(self.module)

@@ -10,23 +10,23 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from qat_plugin.config.engines import engine_limits
 from qat_plugin.config.presets import resolve_scheme
 from qat_plugin.config.rules import Rule, check_rules
 from qat_plugin.config.schedule import Phase, Schedule
 from qat_plugin.config.specs import Scheme
+from qat_plugin.config.targets import target_of
 from qat_plugin.config.values import check_flags
 from qat_plugin.extras import require
-from qat_plugin.inference.engines import resolve_engine
-from qat_plugin.lightning import distributed, hooks, results, spawn
+from qat_plugin.fit.setup import Setup
+from qat_plugin.inference.kernels import resolve_engine
+from qat_plugin.lightning import hooks, host, results, spawn
 from qat_plugin.lightning.aids import Options
-from qat_plugin.lightning.run import Run
-from qat_plugin.lightning.setup import Setup
+from qat_plugin.model import tree
 from qat_plugin.report.report import Report
-from qat_plugin.training import tree
-from qat_plugin.training.accuracy.distillation import teacher_of
-from qat_plugin.training.compatibility import check_version
-from qat_plugin.training.copies import Copies
+from qat_plugin.training.after_prepare.copies import Copies
+from qat_plugin.training.driver import Run
+from qat_plugin.training.snapshot_checks import check_version
+from qat_plugin.training.techniques.distillation import teacher_of
 
 # These put their average into the module itself, whenever it is used.
 _SWAP_WEIGHTS = {"WeightAveraging", "StochasticWeightAveraging"}
@@ -70,14 +70,14 @@ class QATCallback(spawn.KeepsResults, Callback):
     ) -> None:
         _join_lightning()
         check_flags(equalize=equalize, compensate=compensate, verify=verify)
-        limits = engine_limits(engine, full_range_weights=full_range_weights)
-        self._setup = Setup(resolve_scheme(scheme), check_rules(rules), limits)
-        if limits.engine == "onnxruntime":
+        target = target_of(engine, full_range_weights=full_range_weights)
+        self._setup = Setup(resolve_scheme(scheme), check_rules(rules), target)
+        if target.engine == "onnxruntime":
             require("onnxruntime", extra="onnx")
         else:
-            resolve_engine(limits.engine)
+            resolve_engine(target.engine)
         if not rules:
-            limits.check(self._setup.scheme)
+            target.check(self._setup.scheme)
         if not isinstance(schedule, Schedule):
             raise TypeError(f"schedule is {schedule!r}; give a Schedule, such as Schedule(0, '60%', '80%').")
         if convert_from not in ("last", "best"):
@@ -105,14 +105,14 @@ class QATCallback(spawn.KeepsResults, Callback):
         if stage == "fit":
             self._teacher, self._results = {}, None
             _check_only_one(trainer)
-            distributed.check_strategy(trainer)
+            host.check_strategy(trainer)
             results.check_can_finish(trainer, pl_module, self._dirpath, self._best)
         hooks.hold(pl_module, self._setup)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         results.check_can_save(trainer, self._dirpath)
         self._options.check(trainer)
-        distributed.check_layers(trainer)
+        host.check_layers(trainer)
         hooks.follow_swaps(pl_module)
         self._setup.prepare(pl_module)
         if self._options.distill and not self._teacher:
@@ -131,9 +131,9 @@ class QATCallback(spawn.KeepsResults, Callback):
             self._run = Run(trainer, self._schedule, batch_idx, self._options, self._teacher)
         if self._copies is not None:
             self._copies.update(search=batch_idx == 0)
-        before = self._run.context.phase
+        before = self._run.state.phase
         self._run.start_batch(batch_idx)
-        if self._best and before < Phase.FAKE_QUANT <= self._run.context.phase:
+        if self._best and before < Phase.FAKE_QUANT <= self._run.state.phase:
             results.forget_best(trainer)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -183,7 +183,7 @@ class QATCallback(spawn.KeepsResults, Callback):
         hooks.follow_swaps(pl_module)
         if copies is not None:
             copies.finish()
-        if tree.context_of(pl_module).phase == Phase.FLOAT:
+        if tree.state_of(pl_module).phase == Phase.FLOAT:
             warnings.warn(
                 f"fit ended before Schedule(start={self._schedule.start!r}), so there is no quantized model. "
                 "Start earlier, or train for longer.",

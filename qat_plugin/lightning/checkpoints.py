@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from qat_plugin.config.schedule import Phase
 from qat_plugin.lightning import hooks
 from qat_plugin.lightning.reading import Checkpoint, phase_of, read_checkpoint
-from qat_plugin.training import snapshot, tree
-from qat_plugin.training.context import Context
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.model import tree
+from qat_plugin.model.state import ModelState
+from qat_plugin.training import snapshot
+from qat_plugin.training.quantizers.ranges import Ranges
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,12 +41,12 @@ def load(model: nn.Module, checkpoint: Checkpoint) -> None:
     own, saved = model.state_dict(), _by_plain_name(checkpoint.get("state_dict", {}))
     _check_weights(_by_plain_name(own), saved, getattr(model, "strict_loading", True))
     snapshot.restore(model, checkpoint[snapshot.KEY])
-    context: Context = tree.context_of(model)
-    in_trainer, context.in_trainer = context.in_trainer, True
+    state: ModelState = tree.state_of(model)
+    in_trainer, state.in_trainer = state.in_trainer, True
     model.load_state_dict(
         {k: saved[name] for k in own if (name := tree.plain_name(k)) in saved}, strict=False
     )
-    context.in_trainer = in_trainer
+    state.in_trainer = in_trainer
     Ranges(model).end_calibration()
     hooks.install(model)
 

@@ -7,17 +7,17 @@ import warnings
 from lightning.pytorch import Trainer
 
 from qat_plugin.config.schedule import Phase, Schedule, Time
-from qat_plugin.training.context import Context
+from qat_plugin.model.state import ModelState
 
 
 class Clock:
     """Counts from the context's origin: the start of the fit, or the step at which it resumed a float one."""
 
-    def __init__(self, trainer: Trainer, context: Context, schedule: Schedule, batch_idx: int) -> None:
-        self._trainer, self._context = trainer, context
-        if context.origin is None or trainer.global_step == 0:
-            context.origin = self._trainer_time(batch_idx)
-        self._origin, self._now = context.origin, Time(0, 0)
+    def __init__(self, trainer: Trainer, state: ModelState, schedule: Schedule, batch_idx: int) -> None:
+        self._trainer, self._state = trainer, state
+        if state.origin is None or trainer.global_step == 0:
+            state.origin = self._trainer_time(batch_idx)
+        self._origin, self._now = state.origin, Time(0, 0)
         # A smoke test should reach conversion, and its few batches leave the real marks no room.
         if trainer.fast_dev_run and schedule.start is not None:  # type: ignore[attr-defined]
             schedule = Schedule(0, None) if schedule.freeze_bn is None else Schedule()
@@ -29,7 +29,7 @@ class Clock:
         self._timeline = schedule.resolve(length, self._updates_per_epoch() * optimizers)
         self._freezes_by_default = schedule.freeze_bn == "auto"
         self.freezes_norms = schedule.freeze_bn is not None
-        if schedule.start is not None and context.phase < Phase.FAKE_QUANT:
+        if schedule.start is not None and state.phase < Phase.FAKE_QUANT:
             self._warn_of_late_start(schedule, length)
 
     @property
@@ -42,7 +42,7 @@ class Clock:
     def phase_at(self, batch_idx: int) -> Phase:
         """Move on to this batch, and return the phase that the schedule gives it."""
         self._now = self._trainer_time(batch_idx).since(self._origin)
-        return self._timeline.phase(self._now, self._context.observed_steps)
+        return self._timeline.phase(self._now, self._state.observed_steps)
 
     def steps_to_start(self) -> float:
         return self._timeline.steps_until(self._timeline.start, self._now)

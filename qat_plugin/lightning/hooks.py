@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 
 from qat_plugin.config.schedule import Phase
+from qat_plugin.fit.setup import Setup
 from qat_plugin.lightning import norms
 from qat_plugin.lightning.reading import Checkpoint, phase_of
-from qat_plugin.lightning.setup import Setup
-from qat_plugin.training import compatibility, snapshot, tree
-from qat_plugin.training.context import Context
+from qat_plugin.model import tree
+from qat_plugin.model.state import ModelState
+from qat_plugin.training import snapshot, snapshot_checks
 from qat_plugin.training.snapshot import KEY
 
 _NAMES = ("on_save_checkpoint", "on_load_checkpoint")
@@ -45,8 +46,8 @@ class _Hooks:
             metadata.pop(KEY, None)
         if phase_of(checkpoint) > Phase.FLOAT:
             if self.setup is not None:
-                with compatibility.damage_reported("The checkpoint's quantizer state"):
-                    compatibility.check_fits(module, checkpoint[KEY])
+                with snapshot_checks.damage_reported("The checkpoint's quantizer state"):
+                    snapshot_checks.check_fits(module, checkpoint[KEY])
                     self.setup.check(module, checkpoint[KEY])
             snapshot.restore(module, checkpoint[KEY])
         elif tree.is_prepared(module):
@@ -54,9 +55,9 @@ class _Hooks:
         elif KEY in checkpoint and self.setup is not None:
             self.setup.prepare(module)
         if tree.is_prepared(module):
-            context: Context = tree.context_of(module)
-            context.origin = snapshot.origin_in(checkpoint[KEY]) if KEY in checkpoint else None
-            context.quantize, context.in_trainer = context.phase >= Phase.FAKE_QUANT, True
+            state: ModelState = tree.state_of(module)
+            state.origin = snapshot.origin_in(checkpoint[KEY]) if KEY in checkpoint else None
+            state.quantize, state.in_trainer = state.phase >= Phase.FAKE_QUANT, True
 
     def _warn_if_evaluated_in_float(self, checkpoint: Checkpoint) -> None:
         trainer = self.module._trainer
@@ -109,7 +110,7 @@ def _set_hold(module: nn.Module, setup: Setup | None) -> None:
     if (hooks := _hooks(module)) is not None:
         hooks.setup = setup
     if tree.is_prepared(module):
-        tree.context_of(module).in_trainer = setup is not None
+        tree.state_of(module).in_trainer = setup is not None
 
 
 def _hooks(module: nn.Module) -> _Hooks | None:

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from qat_plugin.training import tree
+from qat_plugin.model import tree
 from qat_plugin.training.placement import set_output
 
 
@@ -22,7 +22,7 @@ def find(model: nn.Module) -> dict[str, _BatchNorm]:
 
 
 def need_reestimating(model: nn.Module) -> bool:
-    weights = (unit.scheme.weight for *_, unit in tree.units(model))
+    weights = (op.scheme.weight for *_, op in tree.weight_ops(model))
     return any(spec and spec.codes.bits <= 4 for spec in weights) and bool(find(model))
 
 
@@ -51,5 +51,5 @@ def follow_swaps(model: nn.Module, before: Mapping[str, _BatchNorm]) -> None:
         if (attached := tree.attachment(old)) is not None:
             vars(tree.attach(new)).update(vars(attached))
             set_output(new, attached.output)
-    for _, _, unit in tree.units(model, with_copies=True):
-        unit.norm = successors.get(unit.norm, unit.norm)
+    for _, _, op in tree.weight_ops(model, with_copies=True):
+        op.norm = successors.get(op.norm, op.norm)

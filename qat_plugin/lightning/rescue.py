@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from qat_plugin.export.files import write_atomically
-from qat_plugin.lightning import distributed
+from qat_plugin.lightning import host
 
 _NAME = "trained.ckpt"
 
@@ -45,7 +45,7 @@ def _save(trainer: Trainer, path: str) -> str | None:
     failure = None
     try:
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        if "ModelParallelStrategy" in distributed.strategy_names(trainer):
+        if "ModelParallelStrategy" in host.strategy_names(trainer):
             trainer.strategy.save_checkpoint(checkpoint, path)
         elif trainer.is_global_zero:
             torch.save(checkpoint, buffer := io.BytesIO())

@@ -14,16 +14,17 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from qat_plugin.config.schedule import Phase
-from qat_plugin.export.convert import convert
+from qat_plugin.deploy.convert import convert
+from qat_plugin.deploy.saved import check_free, save_quantized
 from qat_plugin.export.files import check_writable
-from qat_plugin.export.saved import check_free, save_quantized
-from qat_plugin.lightning import checkpoints, distributed, norms, reading
+from qat_plugin.lightning import checkpoints, host, norms, reading
 from qat_plugin.lightning.rescue import rescue
-from qat_plugin.lightning.run import Run
+from qat_plugin.model import tree
 from qat_plugin.report.gather import make_report
 from qat_plugin.report.report import Report
-from qat_plugin.training import snapshot, tree
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.training import snapshot
+from qat_plugin.training.driver import Run
+from qat_plugin.training.quantizers.ranges import Ranges
 
 Dirpath = str | os.PathLike[str] | None
 
@@ -42,7 +43,7 @@ def check_can_finish(trainer: Trainer, module: nn.Module, dirpath: Dirpath, best
             "convert_from='best' needs a ModelCheckpoint that ranks its checkpoints. Add "
             "ModelCheckpoint(monitor='val_loss') to the Trainer's callbacks, or use convert_from='last'."
         )
-    if best and "ModelParallelStrategy" in distributed.strategy_names(trainer):
+    if best and "ModelParallelStrategy" in host.strategy_names(trainer):
         raise ValueError(
             "convert_from='best' cannot load into a module that ModelParallelStrategy shards; use 'last'."
         )
@@ -116,7 +117,7 @@ def _end_training(trainer: Trainer, run: Run | None) -> None:
     module = trainer.lightning_module
     home, ranges = module.device, Ranges(module)
     # What calibration has gathered is on the device, where the ranks exchange it too.
-    away = ranges.context.phase < Phase.FAKE_QUANT and home != trainer.strategy.root_device
+    away = ranges.state.phase < Phase.FAKE_QUANT and home != trainer.strategy.root_device
     try:
         if away:
             module.to(trainer.strategy.root_device)

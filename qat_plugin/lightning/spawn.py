@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 
 from qat_plugin.config.schedule import Phase
-from qat_plugin.export.convert import convert
+from qat_plugin.deploy.convert import convert
 from qat_plugin.lightning import hooks
 from qat_plugin.lightning.results import Dirpath, Results, finish, weights_to_convert
-from qat_plugin.lightning.run import Run
+from qat_plugin.model import tree
 from qat_plugin.report.report import Report
-from qat_plugin.training import snapshot, tree
+from qat_plugin.training import snapshot
+from qat_plugin.training.driver import Run
 
 
 class _Parcel(NamedTuple):
@@ -119,8 +120,8 @@ def _restore(trainer: Trainer, parcel: _Parcel) -> bool:
             stacklevel=2,
         )
         return False
-    context = tree.context_of(module)
-    context.quantize, context.in_trainer = context.phase >= Phase.FAKE_QUANT, False
+    state = tree.state_of(module)
+    state.quantize, state.in_trainer = state.phase >= Phase.FAKE_QUANT, False
     hooks.install(module)
     return True
 

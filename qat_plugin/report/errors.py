@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from qat_plugin.training.quantizer import Quantizer
+from qat_plugin.training.quantizers.quantizer import Quantizer
 
 _EXACT_DB = 150.0  # beyond float32's own precision; JSON and most loggers have no infinity
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from qat_plugin.numerics.channels import Channel
 from qat_plugin.report.history import Curve
-from qat_plugin.report.plan import Coverage
+from qat_plugin.report.summary import Coverage
 
 _LISTED = 6
 

@@ -10,19 +10,19 @@ from torch import Tensor, nn
 
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.rules import lineage
+from qat_plugin.model import tree
+from qat_plugin.model.calls import Call, aside
 from qat_plugin.numerics.channels import worst_channel
+from qat_plugin.report.error_stats import ErrorStats, weight_stats
 from qat_plugin.report.errors import sqnr_db
 from qat_plugin.report.findings import Agreement, Culprit, LayerReport, TensorReport, some_of
 from qat_plugin.report.history import History
-from qat_plugin.report.plan import coverage, describe_format, describe_input
 from qat_plugin.report.replay import Precision, Replay, powers, relative_error
 from qat_plugin.report.report import Report
 from qat_plugin.report.scores import ClassAxes
-from qat_plugin.report.tally import Tally, tally_weight
-from qat_plugin.training import tree
-from qat_plugin.training.calls import Call, aside
-from qat_plugin.training.quantizer import Quantizer
-from qat_plugin.training.unit import FakeQuantUnit
+from qat_plugin.report.summary import coverage, describe_format, describe_input
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.quantizers.quantizer import Quantizer
 
 # Every other scheme's next step is float.
 _WIDER = {
@@ -49,7 +49,7 @@ def make_report(
 ) -> Report:
     """Under FSDP every rank must call this together."""
     engine, history = tree.attach(converted).engine or "", history or History()
-    tallies: dict[Quantizer, Tally] = {}
+    error_stats: dict[Quantizer, ErrorStats] = {}
     gaps: list[str] = []
     replay = against_float = against_integer = None
     culprits: tuple[Culprit, ...] = ()
@@ -62,18 +62,18 @@ def make_report(
             gaps.append(f"{what}: {(str(error).strip() or repr(error)).splitlines()[0]}")
 
     with measuring("weights"), aside(prepared):
-        for _, layer, unit in tree.units(prepared):
-            if unit.weight_quantizer is not None:
-                tallies[unit.weight_quantizer] = tally_weight(layer, unit)
+        for _, layer, op in tree.weight_ops(prepared):
+            if op.weight_quantizer is not None:
+                error_stats[op.weight_quantizer] = weight_stats(layer, op)
     with measuring("activations, agreement and the layers that hurt most"):
         replay = Replay(prepared, sample, precision, class_axes or {})
         if replay.unseen_layers:
             gaps.append(f"the harm done after a selection by value: {some_of(tuple(replay.unseen_layers))}")
-        activations, outputs = replay.tally_activations()
-        tallies |= activations
+        activations, outputs = replay.activation_stats()
+        error_stats |= activations
         with measuring("the layers that hurt most"):
             against_float = _agreement(replay, replay.floats, outputs)
-            shortlist = _shortlist(replay, tallies, gaps)
+            shortlist = _shortlist(replay, error_stats, gaps)
             culprits = _culprits(replay, shortlist, float(relative_error(replay.floats, outputs)))
         with measuring("agreement of the integer model"):
             if engine == "onnxruntime":
@@ -84,21 +84,23 @@ def make_report(
 
     def describe(format: str, quantizer: Quantizer | None) -> TensorReport:
         curve = curves.get(quantizer.name, ()) if quantizer else ()
-        if quantizer is None or (tally := tallies.get(quantizer)) is None:
+        if quantizer is None or (stats := error_stats.get(quantizer)) is None:
             return TensorReport(format, None, None, (), curve)
-        worst = min(tally.channels, key=lambda it: it.sqnr_db, default=None)
-        if not tally.values:
+        worst = min(stats.channels, key=lambda it: it.sqnr_db, default=None)
+        if not stats.values:
             return TensorReport(format, None, None, (), curve, worst)
         return TensorReport(
-            format, tally.sqnr_db, tally.clipped / tally.values, tuple(tally.counts.tolist()), curve, worst
+            format, stats.sqnr_db, stats.clipped / stats.values, tuple(stats.counts.tolist()), curve, worst
         )
 
     layers = []
-    deployed = {name: (layer, integer) for name, layer, integer in tree.units(converted)}  # and any copies'
-    for name, _, unit in tree.units(prepared):
+    deployed = {
+        name: (layer, integer) for name, layer, integer in tree.weight_ops(converted)
+    }  # and any copies'
+    for name, _, op in tree.weight_ops(prepared):
         layer, integer = deployed[name]
-        weight = describe(describe_format(unit.weight_quantizer), unit.weight_quantizer)
-        input = describe(describe_input(unit), unit.input and unit.input.quantizer)
+        weight = describe(describe_format(op.weight_quantizer), op.weight_quantizer)
+        input = describe(describe_input(op), op.input and op.input.quantizer)
         kernel, is_integer = "unknown", False
         with measuring(f"the kernel of {name}"):
             kernel, is_integer = integer.kernel(layer)
@@ -144,10 +146,10 @@ def _agreement(replay: Replay, expected: list[Tensor], actual: list[Tensor]) -> 
     return Agreement(decibels, same / predictions if predictions else None, predictions, *worst)
 
 
-def _shortlist(replay: Replay, tallies: dict[Quantizer, Tally], gaps: list[str]) -> list[str]:
+def _shortlist(replay: Replay, error_stats: dict[Quantizer, ErrorStats], gaps: list[str]) -> list[str]:
     """The layers that are worth a pass each."""
     model = replay.model
-    layers = {name: _own_quantizers(it) for name, _, it in tree.attachments(model) if it.units}
+    layers = {name: _own_quantizers(it) for name, _, it in tree.attachments(model) if it.ops}
     weights = sum(parameter.numel() for parameter in model.parameters())
     count = _CULPRITS if weights > _LARGE else _TRIALS
     if len(layers) <= count:
@@ -160,15 +162,15 @@ def _shortlist(replay: Replay, tallies: dict[Quantizer, Tally], gaps: list[str])
         errors = replay.estimate_errors(set(chain(*layers.values())))
     except Exception as error:
         gaps.append(f"gradients, so only the {count} layers of lowest SQNR were tried in float: {error}")
-        errors = {quantizer: math.pow(10, -tally.sqnr_db / 10) for quantizer, tally in tallies.items()}
+        errors = {quantizer: math.pow(10, -stats.sqnr_db / 10) for quantizer, stats in error_stats.items()}
     return sorted(layers, key=lambda name: -sum(errors.get(q, 0) for q in layers[name]))[:count]
 
 
 def _own_quantizers(attached: tree.Attachment) -> list[Quantizer]:
     """Without an input's that only repeats an earlier output's, since no rule on this layer changes that."""
-    units: list[FakeQuantUnit] = list(attached.units.values())
-    inputs = [unit.input.quantizer for unit in units if unit.input and not unit.input.follows]
-    return [*inputs, *(unit.weight_quantizer for unit in units if unit.weight_quantizer)]
+    ops: list[FakeQuantOp] = list(attached.ops.values())
+    inputs = [op.input.quantizer for op in ops if op.input and not op.input.follows]
+    return [*inputs, *(op.weight_quantizer for op in ops if op.weight_quantizer)]
 
 
 def _culprits(replay: Replay, shortlist: list[str], error: float) -> tuple[Culprit, ...]:
@@ -176,10 +178,8 @@ def _culprits(replay: Replay, shortlist: list[str], error: float) -> tuple[Culpr
     culprits = []
     for name in shortlist:
         # A rule on an attention layer covers its out_proj too.
-        units = [
-            unit for inner, it in attached.items() if name in lineage(inner) for unit in it.units.values()
-        ]
-        if (removed := error - replay.error_without(units)) > _LEAST_SHARE * error:
+        ops = [op for inner, it in attached.items() if name in lineage(inner) for op in it.ops.values()]
+        if (removed := error - replay.error_without(ops)) > _LEAST_SHARE * error:
             rule = f"Rule({glob.escape(name)!r}, {_WIDER.get(attached[name].scheme)!r})"
             culprits.append(Culprit(name, removed / error, rule))
     return tuple(sorted(culprits, key=lambda culprit: -culprit.share)[:_CULPRITS])

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from qat_plugin.numerics.formats import Format
-from qat_plugin.training.quantizer import ActivationQuantizer
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
+from qat_plugin.training.quantizers.ranges import Ranges
 
 MOST_POINTS = 64
 Curve = tuple[tuple[int, float, float], ...]  # step, low end, high end
@@ -29,7 +29,7 @@ class History:
 
     @torch.no_grad()
     def note(self, step: int, ranges: Ranges) -> None:
-        phase = ranges.context.phase.name.lower()
+        phase = ranges.state.phase.name.lower()
         begins = phase not in self.phases
         self.phases[phase] = (step if begins else self.phases[phase][0], step)
         if self._points and step < self._points[-1].step + self._every and not begins:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
 
+from qat_plugin.report.error_stats import INSIDE, OUTSIDE
 from qat_plugin.report.findings import Findings, TensorReport
 from qat_plugin.report.history import Curve
-from qat_plugin.report.tally import INSIDE, OUTSIDE
 
 Phases = dict[str, tuple[int, int]]
 _WIDTH, _HEIGHT = 120, 36

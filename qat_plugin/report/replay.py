@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qat_plugin.model import tree
+from qat_plugin.model.calls import Call, aside
+from qat_plugin.report.error_stats import ErrorStats
 from qat_plugin.report.scores import ClassAxes, class_axis, float_outputs
 from qat_plugin.report.selection import LayerCall, Selections, layer_names, layer_outputs
-from qat_plugin.report.tally import Tally
-from qat_plugin.training import tree
-from qat_plugin.training.calls import Call, aside
-from qat_plugin.training.placement import sites
-from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
-from qat_plugin.training.unit import FakeQuantUnit
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.placement import points
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
 
 Precision = Callable[[], AbstractContextManager[Any]]
 # Work is counted and not timed, so that every rank and every rerun makes the same passes.
@@ -45,8 +45,8 @@ class Replay:
         if not sample:
             raise ValueError("this fit ran no training batch through the model")
         self.model = model
-        work = sum(unit.multiply_adds for *_, unit in tree.units(model))
-        work += sum(tree.context_of(model).float_products.values())
+        work = sum(op.multiply_adds for *_, op in tree.weight_ops(model))
+        work += sum(tree.state_of(model).float_products.values())
         smaller = [_cut(call, _MULTIPLY_ADDS_A_PASS / max(work, 1)) for call in sample]
         # The integer model is deployed without autocast. But a model may need it, or need its whole batch.
         *attempts, last = [(calls, it) for calls in (smaller, sample) for it in (nullcontext, precision)]
@@ -68,31 +68,33 @@ class Replay:
         with aside(self.model, **switches):
             return self._run(self.model)
 
-    def tally_activations(self) -> tuple[dict[Quantizer, Tally], list[Tensor]]:
+    def activation_stats(self) -> tuple[dict[Quantizer, ErrorStats], list[Tensor]]:
         """Also return the fake-quantized model's outputs."""
-        tallies: dict[Quantizer, Tally] = {}
-        bounds = {site.quantizer: site.bounds for _, site in sites(self.model) if site.bounds}
-        on_outputs = {site.quantizer for name, site in sites(self.model) if name.endswith(":output")}
+        error_stats: dict[Quantizer, ErrorStats] = {}
+        bounds = {point.quantizer: point.bounds for _, point in points(self.model) if point.bounds}
+        on_outputs = {point.quantizer for name, point in points(self.model) if name.endswith(":output")}
 
         def probe(quantizer: Quantizer, x: Tensor, result: Tensor, *qparams: Any) -> None:
             if isinstance(quantizer, ActivationQuantizer) and x.numel():
                 # What the ReLU after a quantizer would cut off anyway is not lost.
                 kept = x.clamp(*bounds[quantizer]) if quantizer in bounds else x
-                tallies.setdefault(quantizer, Tally(quantizer, quantizer in on_outputs)).add(kept, *qparams)
+                error_stats.setdefault(quantizer, ErrorStats(quantizer, quantizer in on_outputs)).add(
+                    kept, *qparams
+                )
 
-        return tallies, self.outputs(probe=probe)
+        return error_stats, self.outputs(probe=probe)
 
     def integer_outputs(self, converted: nn.Module) -> list[Tensor]:
         with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of slow kernels, which the report names
             return self._run(converted)
 
-    def error_without(self, units: Sequence[FakeQuantUnit]) -> float:
-        """The squared error of the output while these units' weights and inputs stay float."""
+    def error_without(self, ops: Sequence[FakeQuantOp]) -> float:
+        """The squared error of the output while these weight ops' weights and inputs stay float."""
         with ExitStack() as stack:
-            for unit in units:
-                stack.callback(vars(unit).update, weight_quantizer=unit.weight_quantizer, input=unit.input)
-                unit.weight_quantizer = unit.input = None
+            for op in ops:
+                stack.callback(vars(op).update, weight_quantizer=op.weight_quantizer, input=op.input)
+                op.weight_quantizer = op.input = None
             return float(relative_error(self.floats, self.outputs()))
 
     def estimate_errors(self, quantizers: set[Quantizer]) -> dict[Quantizer, float]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from qat_plugin.training.calls import Call
+from qat_plugin.model.calls import Call
 
 # By module and position among its outputs: the class axis and its size, or None if the loss regresses.
 ClassAxes = dict[tuple[str, int], tuple[int, int] | None]

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from qat_plugin.model import tree
+from qat_plugin.model.flow.watcher import OpWatcher, memory_of
+from qat_plugin.model.layers import kind_of
 from qat_plugin.report.scores import float_outputs
-from qat_plugin.training import tree
-from qat_plugin.training.layers import kind_of
-from qat_plugin.training.watcher import OpWatcher, memory_of
 
 LayerCall = tuple[str, int]  # a layer, and how often it has run before
 

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from qat_plugin.config.values import check_flags
-from qat_plugin.training import tree
-from qat_plugin.training.accuracy import equalization
-from qat_plugin.training.accuracy.compensation import Compensation
-from qat_plugin.training.calls import aside
-from qat_plugin.training.context import Context
+from qat_plugin.model import tree
+from qat_plugin.model.calls import aside
+from qat_plugin.model.flow.record import recording
+from qat_plugin.model.state import ModelState
 from qat_plugin.training.placement import apply_plan
-from qat_plugin.training.ranges import Ranges
-from qat_plugin.training.record import recording
+from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.techniques import equalization
+from qat_plugin.training.techniques.compensation import Compensation
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,27 +31,27 @@ def calibrate(
         compensate: Move the weights of Linears so that their rounding errors cancel on these inputs.
     """
     check_flags(equalize=equalize, compensate=compensate)
-    context: Context = tree.context_of(model)
-    if equalize and context.planned:
+    state: ModelState = tree.state_of(model)
+    if equalize and state.planned:
         raise ValueError(
             "equalize would spoil the ranges that this model has. Use it on a freshly prepared one."
         )
-    ranges, steps_before = Ranges(model), context.observed_steps
+    ranges, steps_before = Ranges(model), state.observed_steps
     compensation = Compensation(model)
     with torch.inference_mode(False), aside(model, quantize=False, observe=True):
         for batch in batches:
-            if records := not context.planned:
+            if records := not state.planned:
                 ranges = _plan(model, batch, equalize)
             # The recording pass comes before equalizing, and its inputs are not watched.
             if not records or equalize or compensate:
-                context.watch = compensation.watch if compensate else None
+                state.watch = compensation.watch if compensate else None
                 call(model, batch)
             ranges.commit()
-    if context.observed_steps == steps_before:
+    if state.observed_steps == steps_before:
         raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
     if compensate:
         with torch.inference_mode(False):
-            context.notes += compensation.apply()
+            state.notes += compensation.apply()
     ranges.end_calibration()
     ranges.warn_of_odd_batches()
     return model
@@ -69,6 +69,6 @@ def _plan(model: nn.Module, batch: Any, equalize: bool) -> Ranges:
     apply_plan(model, [recorder.record], recorder.samples)
     ranges = Ranges(model)
     if equalize:
-        ranges.context.notes = equalization.equalize(model, [recorder.record], partial(call, model, batch))
+        ranges.state.notes = equalization.equalize(model, [recorder.record], partial(call, model, batch))
         ranges.discard()
     return ranges

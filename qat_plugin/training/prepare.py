@@ -7,15 +7,16 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from qat_plugin.config.engines import Limits, engine_limits
 from qat_plugin.config.presets import resolve_scheme
 from qat_plugin.config.rules import Rule, check_rules, lineage
 from qat_plugin.config.specs import Scheme
-from qat_plugin.training import snapshot, tree
-from qat_plugin.training.context import Context
-from qat_plugin.training.first_call import watch_first_call
-from qat_plugin.training.layers import kind_of
-from qat_plugin.training.swapping import Choice, install
+from qat_plugin.config.targets import Target, target_of
+from qat_plugin.model import tree
+from qat_plugin.model.layers import kind_of
+from qat_plugin.model.state import ModelState
+from qat_plugin.training import snapshot
+from qat_plugin.training.after_prepare.first_call import watch_first_call
+from qat_plugin.training.install import Choice, install
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,21 +41,21 @@ def prepare(
     """
     if tree.is_prepared(model) or tree.is_converted(model):
         raise ValueError(f"This {type(model).__name__} is quantized already; prepare a fresh float one.")
-    limits = engine_limits(engine, full_range_weights=full_range_weights)
-    prepare_for(model, resolve_scheme(scheme), check_rules(rules), limits)
+    target = target_of(engine, full_range_weights=full_range_weights)
+    prepare_for(model, resolve_scheme(scheme), check_rules(rules), target)
     watch_first_call(model)
     return model
 
 
-def prepare_for(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limits) -> None:
-    choices = choose(model, scheme, rules, limits)
+def prepare_for(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], target: Target) -> None:
+    choices = choose(model, scheme, rules, target)
     if not any(choice.scheme for choice in choices.values()):
         warnings.warn("The scheme and rules leave every layer in float: nothing is quantized.", stacklevel=3)
-    install(model, choices, Context(limits))
+    install(model, choices, ModelState(target))
     snapshot.keep_in_state_dict(model)
 
 
-def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limits) -> dict[str, Choice]:
+def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], target: Target) -> dict[str, Choice]:
     """Decide each module's scheme, or why it stays float. The model is not changed."""
     modules = tree.named_modules(model)
     aliases: dict[nn.Module, list[str]] = {}
@@ -69,7 +70,7 @@ def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limi
             continue
         matches = [rule for rule in rules if any(rule.covers(alias, by_alias) for alias in aliases[module])]
         wanted = scheme if not matches else matches[0].scheme
-        choices[name] = _choose_for(name, module, wanted, matches[0] if matches else None, limits)
+        choices[name] = _choose_for(name, module, wanted, matches[0] if matches else None, target)
         if keeping := [
             it for it in matches if any(it.keeps_output(alias, by_alias) for alias in aliases[module])
         ]:
@@ -95,7 +96,7 @@ def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], limits: Limi
 
 
 def _choose_for(
-    name: str, module: nn.Module, wanted: Scheme | str | None, rule: Rule | None, limits: Limits
+    name: str, module: nn.Module, wanted: Scheme | str | None, rule: Rule | None, target: Target
 ) -> Choice:
     scheme = Scheme(None, None) if wanted is None else resolve_scheme(wanted)
     excluded = scheme == Scheme(None, None)
@@ -113,9 +114,9 @@ def _choose_for(
         raise ValueError(f"The lazy layer {name!r} has no weight yet. Run one batch through the model first.")
     if obstacle := kind.obstacle(module):
         return Choice(float_reason=obstacle)
-    if scheme.weight is None and all(slot.input_axis is None for slot in kind.slots(module)):
+    if scheme.weight is None and all(layout.input_axis is None for layout in kind.layouts(module)):
         return Choice(float_reason="the scheme leaves weights in float")
-    limits.check(scheme)
+    target.check(scheme)
     return Choice(scheme)
 
 

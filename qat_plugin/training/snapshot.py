@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat_plugin.config.engines import engine_limits
 from qat_plugin.config.schedule import Phase, Time
 from qat_plugin.config.specs import spec_from_data, spec_to_data
-from qat_plugin.training import sharding, tree
-from qat_plugin.training.compatibility import (
+from qat_plugin.config.targets import target_of
+from qat_plugin.model import sharding, tree
+from qat_plugin.model.state import ModelState
+from qat_plugin.training.install import Choice, install, leave_float
+from qat_plugin.training.placement import points, set_output
+from qat_plugin.training.quantizers.points import QuantizationPoint
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
+from qat_plugin.training.snapshot_checks import (
     Snapshot,
     check_fits,
     check_same_schemes,
@@ -21,11 +26,6 @@ from qat_plugin.training.compatibility import (
     damage_reported,
     scheme_to_data,
 )
-from qat_plugin.training.context import Context
-from qat_plugin.training.placement import set_output, sites
-from qat_plugin.training.quantizer import ActivationQuantizer, Quantizer
-from qat_plugin.training.sites import Site
-from qat_plugin.training.swapping import Choice, install, leave_float
 
 KEY = "qat_plugin"
 VERSION = 1
@@ -33,32 +33,30 @@ _TENSORS = ("scale", "zero_point", "scale_moments", "zero_point_moments", "range
 
 
 def take(model: nn.Module) -> Snapshot:
-    context: Context = tree.context_of(model)
+    state: ModelState = tree.state_of(model)
     names = tree.names_of(model)
     owners: dict[Quantizer, str] = {}
-    for name, site in sites(model):
-        owners.setdefault(site.quantizer, name)
+    for name, point in points(model):
+        owners.setdefault(point.quantizer, name)
     quantizers = {name: quantizer for quantizer, name in owners.items()} | {
-        f"{name}:weight": unit.weight_quantizer
-        for name, _, unit in tree.units(model)
-        if unit.weight_quantizer
+        f"{name}:weight": op.weight_quantizer for name, _, op in tree.weight_ops(model) if op.weight_quantizer
     }
     copies = {
-        name: {**take(copy), "quantize": tree.context_of(copy).quantize}
+        name: {**take(copy), "quantize": tree.state_of(copy).quantize}
         for name, copy in tree.copies(model).items()
     }
     return {
         **({"copies": copies} if copies else {}),
         "version": VERSION,
-        "engine": context.limits.engine,
-        "seven_bit_weights": context.limits.seven_bit_weights,
-        "phase": context.phase.name,
-        "origin": context.origin and list(context.origin),
-        "planned": context.planned,
-        "notes": list(context.notes),
-        **({"range_notes": list(context.range_notes)} if context.range_notes else {}),
-        "observed_steps": context.observed_steps,
-        "float_products": dict(context.float_products),
+        "engine": state.target.engine,
+        "seven_bit_weights": state.target.seven_bit_weights,
+        "phase": state.phase.name,
+        "origin": state.origin and list(state.origin),
+        "planned": state.planned,
+        "notes": list(state.notes),
+        **({"range_notes": list(state.range_notes)} if state.range_notes else {}),
+        "observed_steps": state.observed_steps,
+        "float_products": dict(state.float_products),
         "modules": {
             name: {
                 "scheme": scheme_to_data(it.scheme),
@@ -71,18 +69,18 @@ def take(model: nn.Module) -> Snapshot:
         },
         "units": {
             name: {
-                "shape": list(unit.shape),
-                "norm": names.get(unit.norm),
-                "fused": unit.fused,
-                "feeds_codes": unit.feeds_codes,
-                "multiply_adds": unit.multiply_adds,
-                **sharding.dtypes_to_data(unit.param_dtypes),
+                "shape": list(op.shape),
+                "norm": names.get(op.norm),
+                "fused": op.activation,
+                "feeds_codes": op.feeds_codes,
+                "multiply_adds": op.multiply_adds,
+                **sharding.dtypes_to_data(op.param_dtypes),
             }
-            for name, _, unit in tree.units(model)
+            for name, _, op in tree.weight_ops(model)
         },
         "sites": {
-            name: {"quantizer": owners[site.quantizer], "follows": site.follows, "bounds": site.bounds}
-            for name, site in sites(model)
+            name: {"quantizer": owners[point.quantizer], "follows": point.follows, "bounds": point.bounds}
+            for name, point in points(model)
         },
         "quantizers": {name: _quantizer_to_data(quantizer) for name, quantizer in quantizers.items()},
     }
@@ -99,10 +97,10 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
                 name: Choice(it.scheme, float_output=it.float_output)
                 for name, _, it in tree.attachments(model)
             }
-            check_same_schemes(snapshot, asked, tree.context_of(model).limits.seven_bit_weights)
+            check_same_schemes(snapshot, asked, tree.state_of(model).target.seven_bit_weights)
         else:
-            limits = engine_limits(snapshot["engine"], full_range_weights=not snapshot["seven_bit_weights"])
-            install(model, choices, Context(limits))
+            target = target_of(snapshot["engine"], full_range_weights=not snapshot["seven_bit_weights"])
+            install(model, choices, ModelState(target))
             keep_in_state_dict(model)
         _restore_state(model, choices, snapshot)
         _restore_copies(model, snapshot.get("copies", {}))
@@ -116,9 +114,9 @@ def reset(model: nn.Module) -> None:
             it.scheme, None if it.scheme else it.float_reason, it.excluded, it.float_output
         )
         set_output(module, None)
-    context: Context = tree.context_of(model)
-    vars(context).update(vars(Context(context.limits, generation=context.generation + 1)))
-    install(model, choices, context)
+    state: ModelState = tree.state_of(model)
+    vars(state).update(vars(ModelState(state.target, generation=state.generation + 1)))
+    install(model, choices, state)
 
 
 def origin_in(snapshot: Snapshot) -> Time | None:
@@ -128,7 +126,7 @@ def origin_in(snapshot: Snapshot) -> Time | None:
 def keep_in_state_dict(model: nn.Module) -> None:
     """Carry the state in `state_dict()`'s metadata: the keys stay those of the float model."""
     for _, module, attached in tree.attachments(model):
-        if attached.context is not None:
+        if attached.state is not None:
             module.register_state_dict_post_hook(_on_state_dict)
             module.register_load_state_dict_pre_hook(_on_load_state_dict)
 
@@ -142,12 +140,10 @@ def _on_state_dict(module: nn.Module, state_dict: Any, prefix: str, metadata: di
 def _on_load_state_dict(
     module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    context: Context | None = tree.context_of(module) if KEY in metadata or not prefix else None
+    state: ModelState | None = tree.state_of(module) if KEY in metadata or not prefix else None
     if KEY in metadata:
         restore(module, metadata[KEY])
-    elif (
-        context and context.observed_steps and not context.in_trainer and context.first_time("plain weights")
-    ):
+    elif state and state.observed_steps and not state.in_trainer and state.first_time("plain weights"):
         warnings.warn(
             "This state_dict holds no quantizer state, so the scales stay as they are. To keep scales, save "
             "a prepared model's state_dict() with torch.save as it is, without copying it into a new dict.",
@@ -156,7 +152,7 @@ def _on_load_state_dict(
 
 
 def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Snapshot) -> None:
-    context: Context = tree.context_of(model)
+    state: ModelState = tree.state_of(model)
     modules = tree.named_modules(model)
     for name, choice in choices.items():
         if choice.scheme and choice.float_reason:
@@ -165,50 +161,52 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
         set_output(module, None)
     shared: dict[str, ActivationQuantizer] = {}
 
-    def site(name: str, channel_axis: int = 1, channels: int = 1) -> Site:
+    def point(name: str, channel_axis: int = 1, channels: int = 1) -> QuantizationPoint:
         entry = snapshot["sites"][name]
         if (owner := entry["quantizer"]) not in shared:
             data = snapshot["quantizers"][owner]
             spec = spec_from_data(data["spec"])
             assert spec is not None
-            shared[owner] = ActivationQuantizer(owner, spec, channel_axis, channels, context)
+            shared[owner] = ActivationQuantizer(owner, spec, channel_axis, channels, state)
             _load_quantizer(shared[owner], data, shared[owner].range.shape[1:])
         bounds = entry["bounds"]
-        return Site(shared[owner], entry["follows"], None if bounds is None else (bounds[0], bounds[1]))
+        return QuantizationPoint(
+            shared[owner], entry["follows"], None if bounds is None else (bounds[0], bounds[1])
+        )
 
-    for name, layer, unit in list(tree.units(model)):
+    for name, layer, op in list(tree.weight_ops(model)):
         if name not in snapshot["units"]:  # `check_fits` allows that of some registered weights
-            del tree.attach(layer).units[unit.slot.key]
+            del tree.attach(layer).ops[op.layout.key]
             continue
         entry = snapshot["units"][name]
-        unit.param_dtypes = sharding.dtypes_from_data(entry)
-        unit.norm = None if entry["norm"] is None else modules[entry["norm"]]
-        unit.fused, unit.feeds_codes, unit.multiply_adds = (
+        op.param_dtypes = sharding.dtypes_from_data(entry)
+        op.norm = None if entry["norm"] is None else modules[entry["norm"]]
+        op.activation, op.feeds_codes, op.multiply_adds = (
             entry["fused"],
             entry["feeds_codes"],
             entry["multiply_adds"],
         )
-        if unit.weight_quantizer is not None:
-            _load_quantizer(unit.weight_quantizer, snapshot["quantizers"][f"{name}:weight"], unit.scale_shape)
-        if unit.input is not None:
-            unit.input = site(f"{name}:input", unit.slot.input_axis, unit.shape[1] * unit.slot.groups)
+        if op.weight_quantizer is not None:
+            _load_quantizer(op.weight_quantizer, snapshot["quantizers"][f"{name}:weight"], op.scale_shape)
+        if op.input is not None:
+            op.input = point(f"{name}:input", op.layout.input_axis, op.shape[1] * op.layout.groups)
     for name in snapshot["sites"]:
         if name.endswith(":output"):
-            set_output(modules[name.removesuffix(":output")], site(name))
-    context.planned, context.observed_steps = snapshot["planned"], snapshot["observed_steps"]
-    context.phase, context.origin = Phase[snapshot["phase"]], origin_in(snapshot)
-    context.float_products = dict(snapshot["float_products"])
-    context.notes, context.range_notes = list(snapshot["notes"]), tuple(snapshot.get("range_notes", ()))
-    context.generation += 1
+            set_output(modules[name.removesuffix(":output")], point(name))
+    state.planned, state.observed_steps = snapshot["planned"], snapshot["observed_steps"]
+    state.phase, state.origin = Phase[snapshot["phase"]], origin_in(snapshot)
+    state.float_products = dict(snapshot["float_products"])
+    state.notes, state.range_notes = list(snapshot["notes"]), tuple(snapshot.get("range_notes", ()))
+    state.generation += 1
 
 
 def _restore_copies(model: nn.Module, states: Mapping[str, Snapshot]) -> None:
     """One that the model lacks is passed over, since a hook may build it later."""
-    modules, context = tree.named_modules(model), tree.context_of(model)
+    modules, state = tree.named_modules(model), tree.state_of(model)
     for name in states.keys() & modules.keys():
         restore(modules[name], states[name])
-        if (own := tree.context_of(modules[name])) is not context:
-            own.copy_depth, own.quantize = context.copy_depth + 1, states[name]["quantize"]
+        if (own := tree.state_of(modules[name])) is not state:
+            own.copy_depth, own.quantize = state.copy_depth + 1, states[name]["quantize"]
 
 
 def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:
@@ -216,7 +214,7 @@ def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:
     return {
         "spec": spec_to_data(quantizer.spec),
         "observes": getattr(quantizer, "observes", False),
-        "settled": quantizer.settled,
+        "settled": quantizer.pinned,
         **{key: value.detach().to("cpu", copy=True) for key, value in tensors.items() if value is not None},
     }
 
@@ -236,6 +234,6 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
     for key in _TENSORS:
         if hasattr(quantizer, key):
             setattr(quantizer, key, data[key].to(quantizer.error, copy=True) if key in data else None)
-    quantizer.settled = data.get("settled", False)
+    quantizer.pinned = data.get("settled", False)
     if isinstance(quantizer, ActivationQuantizer) and not data["observes"]:
         quantizer.observes = quantizer.learned = False

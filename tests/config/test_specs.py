@@ -6,7 +6,7 @@ from torch import nn
 from qat_plugin import EMA, Dynamic, Fixed, Learned, MinMax, Percentile, QuantSpec, Rule, Scheme, prepare
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.specs import spec_from_data, spec_to_data
-from qat_plugin.training import tree
+from qat_plugin.model import tree
 from tests.models import Net
 
 
@@ -56,7 +56,7 @@ def test_a_refused_rule_leaves_the_model_untouched():
 
 
 def weight_formats(model):
-    return {name: unit.scheme.weight.format for name, _, unit in tree.units(model)}
+    return {name: op.scheme.weight.format for name, _, op in tree.weight_ops(model)}
 
 
 def test_the_first_matching_rule_wins_and_a_container_covers_its_children():
@@ -83,8 +83,8 @@ def test_names_of_schemes_and_engines_are_read_in_any_case():
     [({}, 63), ({"engine": "x86"}, 63), ({"engine": "qnnpack"}, 127), ({"full_range_weights": True}, 127)],
 )
 def test_engines_that_can_saturate_train_weights_within_seven_bits(options, largest):
-    _, layer, unit = next(tree.units(prepare(Net(), **options)))
-    assert unit.weight_codes(layer)[0].abs().max() == largest
+    _, layer, op = next(tree.weight_ops(prepare(Net(), **options)))
+    assert op.weight_codes(layer)[0].abs().max() == largest
 
 
 @pytest.mark.parametrize("name", PRESETS)

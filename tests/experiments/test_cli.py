@@ -12,8 +12,8 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from qat_plugin.config.engines import ENGINES
 from qat_plugin.config.presets import PRESETS
+from qat_plugin.config.targets import TARGETS
 
 PRETRAIN = "pretrain={trainer:{max_epochs:2}}"
 
@@ -140,7 +140,7 @@ def test_help_lists_recipes_schemes_and_engines(qat_train, project, capsys):
     with pytest.raises(SystemExit, match="0"):
         qat_train("--help", *project[:2], "seed=0")
     words = capsys.readouterr().out.replace(",", " ").split()
-    assert {"fashion_w2", "quadrants", *PRESETS, *ENGINES} <= set(words)
+    assert {"fashion_w2", "quadrants", *PRESETS, *TARGETS} <= set(words)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 from qat_plugin import QATCallback, Rule, load_checkpoint
 from qat_plugin.experiments import cli, config
-from qat_plugin.training import tree
+from qat_plugin.model import tree
 
 SPEC = "{format: int8, qparams: {_target_: qat_plugin.MinMax}, %s}"
 WEIGHT = "scheme: {activation: null, weight: " + SPEC + "}"
@@ -143,7 +143,10 @@ def test_options_reach_the_model_the_table_and_a_repeat(qat_train, project, resu
     assert results(folder)["models"]["fake_quant"]["metrics"] == {"val_acc": state["best_model_score"].item()}
     assert (tmp_path / "there" / "model.json").exists()
     trained = load_checkpoint(sys.modules["quadrants"].Model(), ranked)
-    assert [unit.weight_codes(layer)[0].abs().max() for _, layer, unit in tree.units(trained)] == [127, 127]
+    assert [unit.weight_codes(layer)[0].abs().max() for _, layer, unit in tree.weight_ops(trained)] == [
+        127,
+        127,
+    ]
     again = start(f"repeat={folder.name}")
     assert (again.full_range_weights, again.dirpath) == (True, None)
     assert "distill" not in OmegaConf.load(folder / "config.yaml")

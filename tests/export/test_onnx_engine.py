@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from qat_plugin import QATCallback, Rule, calibrate, convert, load_quantized, prepare, save_quantized
-from qat_plugin.training import tree
+from qat_plugin.model import tree
 from tests.models import Classifier, images, loader, sqnr, trainer, with_trained_norms
 
-pytestmark = pytest.mark.filterwarnings("error:The ONNX graph")
+pytestmark = pytest.placeholder.filterwarnings("error:The ONNX graph")
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def test_the_reported_kernels_are_those_that_onnxruntime_runs(sessions):
     calibrate(prepare(with_trained_norms(model), rules=rules, engine="onnxruntime"), [images()])
     quantized = convert(model)
     assert sqnr(model(images()), quantized(images())) > 30
-    named = Counter(unit.kernel(layer)[0].split()[1] for _, layer, unit in tree.units(quantized))
+    named = Counter(op.kernel(layer)[0].split()[1] for _, layer, op in tree.weight_ops(quantized))
     ran = ops_in(sessions[0])
     ran["float"] = sum(ran[op] for op in ("Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul"))
     assert named == {op: ran[op] for op in ("QLinearConv", "QGemm", "MatMulNBits", "float")}

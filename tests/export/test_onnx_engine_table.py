@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from qat_plugin import MinMax, QuantSpec, Scheme, calibrate, convert, load_quantized, prepare, save_quantized
-from qat_plugin.config.engines import ENGINES
 from qat_plugin.config.presets import PRESETS
-from qat_plugin.inference.engines import resolve_engine
-from qat_plugin.training import tree
+from qat_plugin.config.targets import TARGETS
+from qat_plugin.inference.kernels import resolve_engine
+from qat_plugin.model import tree
 from tests.models import sqnr
 
 
@@ -40,19 +40,19 @@ def observed(scheme, engine):
         assert "cannot run" in str(error)
         return "refused"
     converted = convert(calibrate(model, [torch.randn(2, 4, 2, 2)]))
-    conv, linear, _ = (unit.kernel(layer)[1] for _, layer, unit in tree.units(converted))
+    conv, linear, _ = (op.kernel(layer)[1] for _, layer, op in tree.weight_ops(converted))
     return ", ".join(dict.fromkeys("integer" if integer else "float" for integer in (linear, conv)))
 
 
 def test_the_table_lists_every_preset_and_engine():
     rows = {row["Scheme"]: row for row in documented()}
     for name, scheme in PRESETS.items():
-        assert list(rows[name])[3:] == list(ENGINES)
+        assert list(rows[name])[3:] == list(TARGETS)
         formats = [spec.format if spec else "float" for spec in (scheme.weight, scheme.activation)]
         assert [rows[name][role].split()[0] for role in ("Weights", "Activations")] == formats
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.placeholder.parametrize("engine", TARGETS)
 def test_the_table_says_what_each_engine_does(engine):
     if engine != "onnxruntime":
         try:
@@ -63,7 +63,7 @@ def test_the_table_says_what_each_engine_does(engine):
     assert [observed(scheme_of(row), engine) for row in rows] == [row[engine] for row in rows]
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.placeholder.parametrize("name", PRESETS)
 def test_every_preset_saves_bits_times_elements_plus_scales_and_loads_again(tmp_path, name):
     def build():
         return nn.Sequential(nn.Conv1d(32, 64, 3, bias=False), nn.Flatten(), nn.Linear(128, 96, bias=False))

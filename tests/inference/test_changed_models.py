@@ -10,18 +10,9 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 
-from qat_plugin import (
-    Learned,
-    QuantSpec,
-    Scheme,
-    calibrate,
-    convert,
-    load_quantized,
-    prepare,
-    save_quantized,
-)
-from qat_plugin.report.plan import coverage
-from qat_plugin.training import tree
+from qat_plugin import Learned, QuantSpec, Scheme, calibrate, convert, load_quantized, prepare, save_quantized
+from qat_plugin.model import tree
+from qat_plugin.report.summary import coverage
 from tests.language_models import WORDS, fit, gpt2, llama, logits, tokens, with_lora
 from tests.models import Net, images, sqnr
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from qat_plugin import calibrate, convert, prepare
-from qat_plugin.inference.engines import compiled, reference
-from qat_plugin.inference.engines.interface import Grid
+from qat_plugin.inference.kernels import compiled, reference
+from qat_plugin.inference.kernels.interface import Grid
 from qat_plugin.numerics.arithmetic import quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import qparams_from_range

@@ -11,10 +11,10 @@ from torch.profiler import profile
 
 from qat_plugin import EMA, MSE, Learned, MinMax, QuantSpec, Scheme, calibrate, convert, prepare
 from qat_plugin.config.presets import A8
-from qat_plugin.inference import engines
+from qat_plugin.inference import kernels
 from tests.models import Net, images, sqnr, with_trained_norms
 
-ENGINES = [
+TARGETS = [
     "auto",
     "reference",
     *(e for e in ("x86", "fbgemm", "onednn", "qnnpack") if e in torch.backends.quantized.supported_engines),
@@ -26,7 +26,7 @@ def calibrated(model=None, scheme="w8a8", x=None, **options):
     return calibrate(model, [images(32) if x is None else x])
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", TARGETS)
 def test_the_integer_model_computes_the_fake_quantized_one_at_any_size(engine):
     before = torch.backends.quantized.engine
     model = calibrated(engine=engine)
@@ -42,13 +42,13 @@ def test_the_integer_model_computes_the_fake_quantized_one_at_any_size(engine):
     assert type(integer) is Net and torch.backends.quantized.engine == before
 
 
-@pytest.mark.parametrize("engine", sorted(set(ENGINES) - {"reference"}))
+@pytest.mark.parametrize("engine", sorted(set(TARGETS) - {"reference"}))
 def test_integers_flow_between_the_layers(engine, monkeypatch):
     integer = convert(calibrated(engine=engine))
     integer(images())
-    floats, dequantize = [], engines.dequantize
+    floats, dequantize = [], kernels.dequantize
     monkeypatch.setattr(
-        engines, "dequantize", lambda codes, grid: floats.append(codes.shape) or dequantize(codes, grid)
+        kernels, "dequantize", lambda codes, grid: floats.append(codes.shape) or dequantize(codes, grid)
     )
     with profile() as run:
         integer(images())
@@ -81,7 +81,7 @@ def test_any_pair_of_specs_converts_to_what_was_trained(weight, activation):
     assert sqnr(model(x), convert(model, engine="auto")(x)) > 45
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", TARGETS)
 @pytest.mark.parametrize("granularity", ["channel", "tensor"])
 def test_dead_batch_norm_channels_keep_their_bias(engine, granularity):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4, eps=1e-3), nn.Conv2d(4, 2, 1)).eval()
@@ -95,7 +95,7 @@ def test_dead_batch_norm_channels_keep_their_bias(engine, granularity):
     assert sqnr(expected, model(x)) > 30 and sqnr(model(x), convert(model)(x)) > 50
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", TARGETS)
 def test_a_large_bias_with_small_scales_does_not_drift(engine):
     model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1, bias=False)), 1e-3 * images()
     model[0].weight.data *= 1e-4
@@ -104,7 +104,7 @@ def test_a_large_bias_with_small_scales_does_not_drift(engine):
     assert sqnr(model(x), convert(model)(x)) > 80
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", TARGETS)
 def test_extreme_weights_and_inputs_do_not_saturate(engine):
     layer, x = nn.Conv2d(64, 8, 1, bias=False), torch.ones(2, 64, 4, 4)
     nn.init.ones_(layer.weight)
@@ -112,7 +112,7 @@ def test_extreme_weights_and_inputs_do_not_saturate(engine):
     torch.testing.assert_close(convert(layer)(x), torch.full((2, 8, 4, 4), 64.0))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", TARGETS)
 @pytest.mark.parametrize("channels", [8, 24, 64])
 def test_a_strided_pointwise_convolution_is_right_on_two_threads(engine, channels, request):
     threads = torch.get_num_threads()
@@ -246,7 +246,7 @@ def test_conversion_leaves_the_trained_model_as_it_was_and_keeps_no_float_weight
     assert not any(isinstance(module, nn.BatchNorm2d) for module in integer.modules())
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", TARGETS)
 def test_copies_moves_and_threads_give_the_same_bits(engine):
     integer, x = convert(calibrated(engine=engine)), images()
     with ThreadPoolExecutor(4) as pool:

@@ -12,22 +12,22 @@ import torch
 from torch.nn import functional as F
 
 from qat_plugin import calibrate, convert, prepare
-from qat_plugin.inference import engines
-from qat_plugin.inference.engines.interface import Grid, Product
-from qat_plugin.inference.engines.reference import ReferenceKernel
-from qat_plugin.numerics.ops import Conv, ConvTranspose, Linear
+from qat_plugin.inference import kernels
+from qat_plugin.inference.kernels.interface import Grid, IntegerProduct
+from qat_plugin.inference.kernels.reference import ReferenceKernel
+from qat_plugin.numerics.products import Conv, ConvTranspose, Linear
 
 
 def has(engine):
     try:
-        return bool(engines.resolve_engine(engine))
+        return bool(kernels.resolve_engine(engine))
     except ValueError:
         return False
 
 
-ENGINES = [e for e in ("auto", "x86", "fbgemm", "onednn", "qnnpack", "reference") if has(e)]
+TARGETS = [e for e in ("auto", "x86", "fbgemm", "onednn", "qnnpack", "reference") if has(e)]
 needs_x86 = pytest.mark.skipif(not (has("fbgemm") and has("onednn")), reason="needs fbgemm and oneDNN")
-every_engine = pytest.mark.parametrize("engine", ENGINES)
+every_engine = pytest.mark.parametrize("engine", TARGETS)
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def layer(op, shape, limit=63, zero_point=120):
     spread = math.sqrt(math.prod(shape[1:])) * limit * 50
     weight = torch.randint(-limit - 1, limit + 1, shape, dtype=torch.int8)
     bias = (torch.randn(shape[0]) * spread).int()
-    product = Product(op, weight, torch.rand(shape[0]) * 0.01 + 0.005, bias, Grid(0.05, zero_point))
+    product = IntegerProduct(op, weight, torch.rand(shape[0]) * 0.01 + 0.005, bias, Grid(0.05, zero_point))
     return product, Grid(1e-5 * spread, 100)
 
 
@@ -111,7 +111,7 @@ def test_random_products_are_within_one_code_of_exact_arithmetic(engine):
             product = replace(product, bias=torch.randint(-(2**30), 2**30, shape[:1], dtype=torch.int32))
         output = pick([None, grid, grid, grid, Grid(grid.scale * pick([1e-6, 1e-3, 1e9]), pick([0, 255]))])
         inputs = [random_input(pick, op, shape) for _ in range(2)]
-        kernel = engines.select_kernel(engine, product, output, tuple(inputs[0].shape))
+        kernel = kernels.select_kernel(engine, product, output, tuple(inputs[0].shape))
         for x in inputs:
             assert_exact(kernel, product, output, x)
 
@@ -132,7 +132,7 @@ def test_inputs_that_are_mostly_padding_are_exact(engine, op, weight, x):
     for zero_point, limit in [(0, 127), (3, 63)]:
         product, grid = layer(op, weight, limit, zero_point)
         for output, first in [(grid, x), (grid, ordinary), (None, x)]:
-            kernel = engines.select_kernel(engine, product, output, first)
+            kernel = kernels.select_kernel(engine, product, output, first)
             assert_exact(kernel, product, output, codes(*x))
             assert_exact(kernel, product, output, codes(*ordinary))
 
@@ -162,10 +162,10 @@ def mock_backends(monkeypatch):
 
     def install(**faults):
         calls = []
-        monkeypatch.setattr(engines, "_available", lambda name: name in ("onednn", "fbgemm", "reference"))
-        monkeypatch.setattr(engines, "_refusal", lambda *_: None)
-        monkeypatch.setattr(engines, "_saturates", lambda *_: False)
-        monkeypatch.setattr(engines, "_pack", lambda *args: MockBackend(faults, calls, *args))
+        monkeypatch.setattr(kernels, "_available", lambda name: name in ("onednn", "fbgemm", "reference"))
+        monkeypatch.setattr(kernels, "_refusal", lambda *_: None)
+        monkeypatch.setattr(kernels, "_saturates", lambda *_: False)
+        monkeypatch.setattr(kernels, "_pack", lambda *args: MockBackend(faults, calls, *args))
         return calls
 
     return install
@@ -195,7 +195,7 @@ def test_no_window_and_no_tap_of_a_backend_sees_only_padding(mock_backends):
         op, shape = random_geometry(pick)
         product, output = layer(op, shape)
         inputs = [random_input(pick, op, shape, sizes=(1, 2, 3, 5, 9)) for _ in range(2)]
-        kernel = engines.select_kernel("onednn", product, output, tuple(inputs[0].shape))
+        kernel = kernels.select_kernel("onednn", product, output, tuple(inputs[0].shape))
         for x in inputs:
             assert_exact(kernel, product, output, x)
     padded = [(product, x) for product, x in calls if len(x) > 2 and any(product.op.padding)]
@@ -214,7 +214,7 @@ def test_no_window_and_no_tap_of_a_backend_sees_only_padding(mock_backends):
 def test_an_exact_backend_passes_at_every_length(mock_backends, stride, size, padding, dilation):
     mock_backends()
     product, output = layer(conv(1, stride, padding, dilation, groups=2), (4, 2, size))
-    kernel = engines.select_kernel("onednn", product, output, (1, 4, 9))
+    kernel = kernels.select_kernel("onednn", product, output, (1, 4, 9))
     for length in range(1, 36):
         kernel(codes(4, 4, length))
     assert kernel.name == "onednn"
@@ -233,14 +233,14 @@ def test_a_faulty_backend_is_replaced_and_named(mock_backends, fault, float_outp
     mock_backends(**dict.fromkeys(faulty, fault))
     product, grid = layer(conv(stride=2), (8, 4, 3, 3))
     output, x = None if float_output else grid, codes(5, 4, 41, 30)
-    kernel = engines.select_kernel("onednn", product, output, tuple(x.shape))
+    kernel = kernels.select_kernel("onednn", product, output, tuple(x.shape))
     assert (kernel.name, kernel.integer) == (name, len(faulty) == 1)
     assert_exact(kernel, product, output, x)
 
 
 def test_a_backend_that_cannot_pack_is_replaced(mock_backends):
     mock_backends(onednn="cannot pack")
-    kernel = engines.select_kernel("onednn", *layer(conv(), (8, 4, 3, 3)), (1, 4, 6, 6))
+    kernel = kernels.select_kernel("onednn", *layer(conv(), (8, 4, 3, 3)), (1, 4, 6, 6))
     assert kernel.name == "fbgemm (a backend cannot pack it on this CPU)"
 
 
@@ -249,17 +249,17 @@ def test_a_fault_shows_even_where_random_codes_would_saturate_the_output(mock_ba
         y[:] = (y * 1.1).clamp(0, 255)
 
     mock_backends(onednn=too_large)
-    product = Product(
+    product = IntegerProduct(
         Linear(), torch.full((4, 64), 50).char(), torch.ones(4), torch.zeros(4).int(), Grid(1.0, 0)
     )
-    kernel = engines.select_kernel("onednn", product, Grid(64.0, 0), (2, 64))
+    kernel = kernels.select_kernel("onednn", product, Grid(64.0, 0), (2, 64))
     assert kernel.name.startswith("fbgemm")
 
 
 def test_a_backend_that_saturates_on_one_layer_only_gets_its_weights_in_halves(mock_backends):
     mock_backends(onednn=lambda y, x, product: product.weight.max() > 64 and one_value_off(y, x, product))
     product, output = layer(conv(), (8, 4, 3, 3), 127)
-    kernel = engines.select_kernel("onednn", product, output, (1, 4, 6, 6))
+    kernel = kernels.select_kernel("onednn", product, output, (1, 4, 6, 6))
     assert kernel.name == "onednn (weights split in two) (onednn is wrong on this CPU)"
     assert_exact(kernel, product, output, codes(1, 4, 6, 6))
 
@@ -292,7 +292,7 @@ def test_a_fault_at_a_later_shape_warns_even_on_zeros(mock_backends, scheme, mod
 def test_a_layer_too_long_to_check_at_a_guessed_shape_is_checked_at_its_input(mock_backends):
     calls = mock_backends(onednn=one_value_off)
     product, output = layer(conv(), (8, 8, 3, 3))
-    kernel = engines.select_kernel("onednn", product, output, (64, 8, 4096, 4096))
+    kernel = kernels.select_kernel("onednn", product, output, (64, 8, 4096, 4096))
     assert not calls
     with pytest.warns(UserWarning, match="runs as fbgemm"):
         assert_exact(kernel, product, output, codes(1, 8, 5, 5))
@@ -302,7 +302,7 @@ def test_known_shapes_and_most_new_row_counts_are_not_checked_again(mock_backend
     calls = mock_backends()
     product, _ = layer(Linear(), (8, 8))
     state, inputs = torch.get_rng_state(), [torch.zeros(n, 8, dtype=torch.uint8) for n in range(1, 257)]
-    kernel = engines.select_kernel("onednn", product, None, (1, 8))
+    kernel = kernels.select_kernel("onednn", product, None, (1, 8))
     for checks in (16 + 4, 0):
         for x in inputs:
             kernel(x)
@@ -320,7 +320,7 @@ def test_full_range_weights_do_not_saturate(engine, groups, extreme):
     product.weight.fill_(extreme)
     output = Grid(0.2 * math.prod(shape[1:]), 128)
     x = torch.full((2, 16, 6, 6)[: len(shape)], 255, dtype=torch.uint8)
-    kernel = engines.select_kernel(engine, product, output, tuple(x.shape))
+    kernel = kernels.select_kernel(engine, product, output, tuple(x.shape))
     assert kernel.integer == (engine != "reference")
     assert_exact(kernel, product, output, x)
 
@@ -329,9 +329,11 @@ def test_full_range_weights_do_not_saturate(engine, groups, extreme):
 @pytest.mark.parametrize("width", [2_000, 70_000])
 def test_sums_beyond_float32_and_int32_stay_exact(engine, width):
     weight, bias = torch.full((1, width), 127, dtype=torch.int8), -min(width * 127 * 255 - 7, 2**30)
-    product = Product(Linear(), weight, torch.ones(1), torch.tensor([bias], dtype=torch.int32), Grid(1.0, 0))
+    product = IntegerProduct(
+        Linear(), weight, torch.ones(1), torch.tensor([bias], dtype=torch.int32), Grid(1.0, 0)
+    )
     output = Grid(1.0 if width == 2_000 else 1e7, 0)
-    kernel = engines.select_kernel(engine, product, output, (1, width))
+    kernel = kernels.select_kernel(engine, product, output, (1, width))
     got = kernel(torch.full((1, width), 255, dtype=torch.uint8))
     assert got.item() == round((width * 127 * 255 + bias) / output.scale)
 
@@ -354,7 +356,7 @@ def test_sums_beyond_float32_and_int32_stay_exact(engine, width):
 def test_the_name_tells_which_backend_runs(engine, op, shape, float_output, name):
     product, grid = layer(op, shape)
     output, x = None if float_output else grid, random_input(random.Random(0).choice, op, shape)
-    kernel = engines.select_kernel(engine, product, output, tuple(x.shape))
+    kernel = kernels.select_kernel(engine, product, output, tuple(x.shape))
     assert kernel.name.startswith(name)
     assert kernel.integer == ("float" not in name)
     assert_exact(kernel, product, output, x)
@@ -366,14 +368,14 @@ def test_an_empty_batch_gives_an_empty_result(engine):
         (conv(), (4, 3, 3, 3), (0, 3, 5, 5), (0, 4, 5, 5)),
         (Linear(), (4, 3), (2, 0, 3), (2, 0, 4)),
     ]:
-        result = engines.select_kernel(engine, *layer(op, weight), x)(codes(*x))
+        result = kernels.select_kernel(engine, *layer(op, weight), x)(codes(*x))
         assert (result.shape, result.dtype) == (y, torch.uint8)
 
 
 @pytest.mark.parametrize(("shape", "message"), [((1, 4, 5, 5), "3 channels"), ((1, 3, 2, 5), "too small")])
 def test_a_misshapen_input_is_refused(shape, message):
     for first in ((1, 3, 5, 5), shape):
-        kernel = engines.select_kernel("auto", *layer(conv(padding=0), (4, 3, 3, 3)), first)
+        kernel = kernels.select_kernel("auto", *layer(conv(padding=0), (4, 3, 3, 3)), first)
         with pytest.raises(ValueError, match=message):
             kernel(codes(*shape))
         assert "wrong" not in kernel.name
@@ -381,13 +383,13 @@ def test_a_misshapen_input_is_refused(shape, message):
 
 def test_an_unknown_engine_is_named_with_the_fix():
     with pytest.raises(ValueError, match=r"'tpu' is unknown.*engine='auto'"):
-        engines.resolve_engine("tpu")
+        kernels.resolve_engine("tpu")
 
 
 @every_engine
 def test_autocast_changes_nothing(engine):
     product, _ = layer(conv(), (8, 8, 3, 3))
-    kernel, x = engines.select_kernel(engine, product, None, (1, 8, 5, 5)), codes(1, 8, 5, 5)
+    kernel, x = kernels.select_kernel(engine, product, None, (1, 8, 5, 5)), codes(1, 8, 5, 5)
     with torch.autocast("cpu"):
         under_autocast = kernel(x)
     assert torch.equal(under_autocast, kernel(x))
@@ -398,22 +400,22 @@ def test_threads_and_the_global_engine_change_nothing(global_engine):
     x = codes(2, 8, 9, 9)
 
     def run(engine):
-        y = engines.select_kernel(engine, product, output, tuple(x.shape))(x)
-        return engines.add(engine, x, Grid(0.5, 3), y, Grid(0.25, 100), Grid(1.0, 7))
+        y = kernels.select_kernel(engine, product, output, tuple(x.shape))(x)
+        return kernels.add(engine, x, Grid(0.5, 3), y, Grid(0.25, 100), Grid(1.0, 7))
 
-    expected = [run(engine) for engine in ENGINES] * 4
+    expected = [run(engine) for engine in TARGETS] * 4
     for setting in global_engine.supported_engines:
         global_engine.engine = setting
         with ThreadPoolExecutor(4) as pool:
-            assert all(map(torch.equal, pool.map(run, ENGINES * 4), expected))
+            assert all(map(torch.equal, pool.map(run, TARGETS * 4), expected))
         assert global_engine.engine == setting
 
 
 def test_threads_can_share_a_kernel():
     product, output = layer(conv(), (8, 8, 3, 3))
     inputs = [codes(1 + n % 3, 8, 5 + n, 9) for n in range(12)]
-    for engine in ENGINES:
-        kernel = engines.select_kernel(engine, product, output, (1, 8, 9, 9))
+    for engine in TARGETS:
+        kernel = kernels.select_kernel(engine, product, output, (1, 8, 9, 9))
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(assert_exact, [kernel] * 12, [product] * 12, [output] * 12, inputs))
 
@@ -425,8 +427,8 @@ def test_a_fresh_process_runs_without_warnings_even_once_torch_drops_quint8(with
 import warnings, torch
 from qat_plugin import calibrate, convert, prepare
 from qat_plugin.inference import engines
-from qat_plugin.inference.engines.interface import Grid, Product
-from qat_plugin.numerics.ops import Linear
+from qat_plugin.inference.kernels.interface import Grid, Product
+from qat_plugin.numerics.products import Linear
 warnings.simplefilter("error")
 if {without_quint8}:
     del torch.quint8
@@ -448,7 +450,7 @@ def test_add_is_within_one_code(engine, scale, shape):
     if len(shape) == 4:
         a = a.contiguous(memory_format=torch.channels_last)
     real = (a.double() - 120) * 0.0625 + (b.double() - 3) * 0.03125
-    got = engines.add(engine, a, Grid(0.0625, 120), b, Grid(0.03125, 3), Grid(scale, 50))
+    got = kernels.add(engine, a, Grid(0.0625, 120), b, Grid(0.03125, 3), Grid(scale, 50))
     torch.testing.assert_close(got, ((real / scale).round() + 50).clamp(0, 255).byte(), rtol=0, atol=1)
     assert got.stride() == a.stride()
 
@@ -464,7 +466,7 @@ def test_max_pool_equals_the_float_one(engine, setting, global_engine):
         settings = (size, pick([None, 1, 2, (3, 2)]), padding, pick([1, 2]), pick([False, True]))
         x = codes(pick([0, 1, 2]), pick([9, 10, 30]), pick([5, 6, 31]), pick([1, 3, 40])).movedim(-1, 1)
         expected = F.max_pool2d(x.float(), *settings).clamp(min=0).byte()
-        assert torch.equal(engines.max_pool(engine, x, *settings), expected), settings
+        assert torch.equal(kernels.max_pool(engine, x, *settings), expected), settings
 
 
 @pytest.mark.parametrize("grid", [Grid(0.25, 0), Grid(0.1, 127), Grid(0.037, 8, 1, 15), Grid(3.0, 255)])
@@ -476,10 +478,10 @@ def test_quantize_and_dequantize_follow_onnx(grid):
     x = x.view(2, 10, 10, 8).movedim(-1, 1)
     scale = np.float32(grid.scale)
     expected = np.clip(np.rint(x.numpy() / scale) + grid.zero_point, grid.low, grid.high)
-    got = engines.quantize(x, grid)
+    got = kernels.quantize(x, grid)
     assert (got.dtype, got.stride()) == (torch.uint8, x.stride())
     np.testing.assert_array_equal(got, expected)
-    np.testing.assert_array_equal(engines.dequantize(got, grid), (expected - grid.zero_point) * scale)
+    np.testing.assert_array_equal(kernels.dequantize(got, grid), (expected - grid.zero_point) * scale)
 
 
 @needs_x86
@@ -501,7 +503,7 @@ def test_weight_kernels_match_the_dequantized_weight(affine, shape, block_size, 
     zero_point = torch.randint(low, high + 1, scale.shape).float() * affine
     real = (weight.double().unflatten(1, (-1, block_size)) - zero_point[..., None]) * scale[..., None]
     bits = (high - low).bit_length()
-    kernel = engines.select_weight_kernel(
+    kernel = kernels.select_weight_kernel(
         "auto", weight, scale, zero_point if affine else None, block_size, bits
     )
     assert ("bfloat16" in kernel.name) == (decibels < 100)
@@ -519,12 +521,12 @@ def test_weight_kernels_match_the_dequantized_weight(affine, shape, block_size, 
 def test_the_dynamic_kernel_applies_each_rows_scale_and_zero_point(engine, limit):
     product, _ = layer(Linear(), (33, 300), limit)
     x, scale, zero_point = codes(7, 300), torch.rand(7, 1), codes(7, 1).float()
-    kernel = engines.select_dynamic_kernel(engine, product.weight, product.weight_scale)
+    kernel = kernels.select_dynamic_kernel(engine, product.weight, product.weight_scale)
     expected = (x.double() - zero_point) @ product.weight.double().T * product.weight_scale * scale
     torch.testing.assert_close(kernel(x, scale, zero_point), expected.float(), rtol=1e-5, atol=1e-3)
 
 
 def test_the_reference_engine_has_no_language_model_kernels():
     weight, scale = torch.ones(16, 32, dtype=torch.int8), torch.ones(16, 1)
-    assert engines.select_weight_kernel("reference", weight, scale, None, 32, 4) is None
-    assert engines.select_dynamic_kernel("reference", weight, scale[:, 0]) is None
+    assert kernels.select_weight_kernel("reference", weight, scale, None, 32, 4) is None
+    assert kernels.select_dynamic_kernel("reference", weight, scale[:, 0]) is None

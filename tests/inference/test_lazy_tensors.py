@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from qat_plugin import calibrate, convert, export_onnx, prepare
 from qat_plugin.inference.deferred import Deferred
-from qat_plugin.inference.engines.interface import Grid
-from qat_plugin.inference.layouts import Layout
+from qat_plugin.inference.kernels.interface import Grid
+from qat_plugin.inference.strides import Geometry
 from qat_plugin.inference.tensor import IntegerTensor, value_of
 from qat_plugin.inference.values import Codes
 from tests.models import images, sqnr, with_trained_norms
@@ -25,7 +25,7 @@ def pair(shape=(2, 4, 4, 4), order=(0, 1, 2, 3), dtype=torch.float32):
     """A plain tensor with its axes in this order in memory, and a lazy one with channels-last codes."""
     codes = torch.randint(256, shape, dtype=torch.uint8).contiguous(memory_format=LAST)
     plain = torch.empty_permuted(shape, order, dtype=dtype).copy_((codes.float() - 128) / 16)
-    return plain, IntegerTensor.of(Codes(Deferred(codes), GRID, "auto"), Layout.of(plain))
+    return plain, IntegerTensor.of(Codes(Deferred(codes), GRID, "auto"), Geometry.of(plain))
 
 
 def changed_index(a, b):

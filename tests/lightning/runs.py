@@ -5,7 +5,8 @@ import torch
 from torch.utils._pytree import tree_flatten_with_path
 
 from qat_plugin import QATCallback, Schedule
-from qat_plugin.training import snapshot, tree
+from qat_plugin.model import tree
+from qat_plugin.training import snapshot
 from tests.models import Classifier, images, loader, sqnr, trainer
 
 # With four steps an epoch: float, calibration on the last float step, and then one epoch for each phase.
@@ -53,7 +54,7 @@ def differences(a, b):
 
 
 def phase(model):
-    return tree.context_of(model).phase.name
+    return tree.state_of(model).phase.name
 
 
 @torch.no_grad()

@@ -15,7 +15,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import OmegaConf
 
 from qat_plugin import QATCallback, Rule, Schedule, convert, load_checkpoint, load_quantized, prepare
-from qat_plugin.training import snapshot, tree
+from qat_plugin.model import tree
+from qat_plugin.training import snapshot
 from tests.lightning.runs import (
     EVERY_PHASE,
     Watch,

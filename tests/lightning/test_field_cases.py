@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from qat_plugin import QATCallback, Rule, load_quantized
-from qat_plugin.training import tree
+from qat_plugin.model import tree
 from tests.lightning.runs import assert_integer_twin, fit, outputs, scales, seeded
 from tests.models import Classifier, Net, images, loader, sqnr
 
@@ -19,8 +19,8 @@ def fit_net(folder, make, qat=None, **options):
     return model.eval(), qat.quantized_model
 
 
-def unit_names(model):
-    return [name for name, _, _ in tree.units(model)]
+def op_names(model):
+    return [name for name, _, _ in tree.weight_ops(model)]
 
 
 class Masked(Classifier):
@@ -57,7 +57,7 @@ def test_an_encoder_layer_is_quantized_in_every_mode(tmp_path):
     in_training = model.train().net.layer(x.flatten(1, 2))
     assert torch.allclose(outputs(model.net.layer, x.flatten(1, 2)), in_training, atol=1e-5)
     assert sqnr(outputs(plain.net.layer, x.flatten(1, 2)), in_training) < 35
-    assert sum("self_attn" in name for name in unit_names(converted)) >= 2
+    assert sum("self_attn" in name for name in op_names(converted)) >= 2
     assert_integer_twin(model, converted)
 
 
@@ -91,7 +91,7 @@ class Tied(nn.Module):
 def test_tied_weights_stay_tied_and_each_use_has_its_own_scheme(tmp_path):
     model, converted = fit_net(tmp_path, Tied, QATCallback(rules=[Rule("net.embedding", "w4")]))
     assert model.net.head.weight is model.net.embedding.weight
-    levels = {name: len(unit.weight(layer)[0].unique()) for name, layer, unit in tree.units(converted)}
+    levels = {name: len(op.weight(layer)[0].unique()) for name, layer, op in tree.weight_ops(converted)}
     assert levels["net.embedding"] <= 16 < levels["net.head"]
     assert_integer_twin(model, converted)
 

@@ -32,7 +32,7 @@ from qat_plugin import (
     convert,
     load_checkpoint,
 )
-from qat_plugin.training import tree
+from qat_plugin.model import tree
 from tests.lightning.runs import (
     Watch,
     assert_integer_twin,
@@ -293,7 +293,7 @@ def test_lightning_cli_builds_the_callback_from_yaml_and_from_the_config_that_it
     scheme = Scheme(weight, QuantSpec("uint8", qparams=Percentile(99.9), symmetric=False))
     for config in ("given.yaml", "lightning_logs/version_0/config.yaml"):
         model = LightningCLI(FromCLI, args=["fit", "--config", config], seed_everything_default=0).model
-        schemes = {name: unit.scheme for name, _, unit in tree.units(model)}
+        schemes = {name: op.scheme for name, _, op in tree.weight_ops(model)}
         assert schemes.pop("net.stem").activation.qparams == EMA()
         assert schemes == {"net.block.conv1": scheme, "net.block.conv2": scheme}
     assert (tmp_path / "lightning_logs/version_1/quantized/model.safetensors").exists()

@@ -35,8 +35,8 @@ from qat_plugin import (
     load_checkpoint,
 )
 from qat_plugin.lightning import results
-from qat_plugin.report.plan import describe_plan
-from qat_plugin.training import tree
+from qat_plugin.model import tree
+from qat_plugin.report.summary import describe_plan
 from tests.lightning.runs import Watch, fit, outputs, scales, seeded, state
 from tests.models import Classifier, Net, loader, trainer
 
@@ -212,17 +212,17 @@ class InBfloat16(Classifier):
                     quantizer.codes.min, quantizer.codes.max
                 )
 
-        tree.context_of(self).probe = note
+        tree.state_of(self).probe = note
 
     def on_validation_end(self):
-        tree.context_of(self).probe = None
+        tree.state_of(self).probe = None
 
     def on_train_end(self):
         self.net.reshard()
 
 
 def weight_codes(converted):
-    return {f"{name}:weight": unit.packed.unpacked().float() for name, _, unit in tree.units(converted)}
+    return {f"{name}:weight": op.packed.unpacked().float() for name, _, op in tree.weight_ops(converted)}
 
 
 def fsdp2_in_bfloat16(folder):

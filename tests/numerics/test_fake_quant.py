@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qat_plugin.numerics import reference
 from qat_plugin.numerics.arithmetic import clipped, dequantize, quantize
-from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.numerics.tiling import WHOLE, Tiling

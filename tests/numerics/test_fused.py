@@ -6,7 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qat_plugin.numerics import fused, reference
+from qat_plugin.numerics import reference
+from qat_plugin.numerics.fake_quant import cpu
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.numerics.tiling import WHOLE, Tiling
@@ -44,7 +45,7 @@ def test_values_and_gradients_equal_the_reference(seed, shape, fmt, tiling, shif
         leaf.requires_grad_()
     upstream = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
-    result = fused.fake_quantize(x, scale, zero_point, fmt, fused.row_width(x, fmt, tiling)).result
+    result = cpu.fake_quantize(x, scale, zero_point, fmt, cpu.row_width(x, fmt, tiling)).result
     result.backward(upstream)
 
     inputs = (*arrays(x, scale, zero_point), fmt, tiling)
@@ -64,8 +65,8 @@ def test_scales_from_each_rows_range_equal_the_plain_ones(seed, shape, fmt, tili
     x = operands(seed, shape, fmt, tiling, False)[0]
     x[0] = [x[0], 0, x[0].abs(), -x[0].abs()][seed % 4]
 
-    width = fused.row_width(x, fmt, tiling)
-    result, *qparams = fused.fake_quantize_min_max(x, fmt, tiling, width, symmetric=symmetric)
+    width = cpu.row_width(x, fmt, tiling)
+    result, *qparams = cpu.fake_quantize_min_max(x, fmt, tiling, width, symmetric=symmetric)
 
     expected = qparams_from_range(*tiling.min_max(x), fmt, symmetric=symmetric)
     np.testing.assert_equal(arrays(*qparams), arrays(*expected))
@@ -76,7 +77,7 @@ def test_scales_from_each_rows_range_equal_the_plain_ones(seed, shape, fmt, tili
 @given(st.integers(0, 999), shapes, formats.filter(lambda fmt: fmt.bits <= 8))
 def test_codes_give_the_result_back_and_ends_are_the_extremes(seed, shape, fmt):
     x, scale, zero_point = operands(seed, shape, fmt, Tiling(), True)
-    result, codes, ends = fused.fake_quantize(
+    result, codes, ends = cpu.fake_quantize(
         x, scale, zero_point, fmt, x.numel(), with_codes=True, with_ends=True
     )
     assert codes.tensor.dtype == torch.uint8
@@ -87,7 +88,7 @@ def test_codes_give_the_result_back_and_ends_are_the_extremes(seed, shape, fmt):
 @pytest.mark.parametrize("odd", [np.nan, -np.nan, np.inf, -np.inf])
 def test_a_value_that_is_not_finite_shows_in_the_ends(odd):
     x = torch.tensor([1.0, odd, -1.0])
-    result, _, ends = fused.fake_quantize(x, torch.tensor(1.0), None, get_format("int4"), 3, with_ends=True)
+    result, _, ends = cpu.fake_quantize(x, torch.tensor(1.0), None, get_format("int4"), 3, with_ends=True)
     assert not np.isfinite(ends).all()
     np.testing.assert_array_equal(result, np.clip(x.numpy(), -8, 7))
 
@@ -97,7 +98,7 @@ def test_the_gradient_can_be_differentiated_again(tiling):
     fmt = get_format("int4")
     x, scale, _ = operands(0, (4, 32), fmt, tiling, False)
     gain = torch.ones_like(x, requires_grad=True)
-    result = fused.fake_quantize(x.requires_grad_(), scale, None, fmt, fused.row_width(x, fmt, tiling)).result
+    result = cpu.fake_quantize(x.requires_grad_(), scale, None, fmt, cpu.row_width(x, fmt, tiling)).result
     torch.autograd.grad((result * gain).sum(), x, create_graph=True)[0].sum().backward()
     mask = reference.gradients(*arrays(x, scale, None), fmt, tiling, np.ones(x.shape, np.float32))[0]
     np.testing.assert_array_equal(gain.grad, mask)
@@ -115,4 +116,4 @@ def test_the_gradient_can_be_differentiated_again(tiling):
     ],
 )
 def test_what_is_not_dense_float32_in_whole_rows_is_left_to_the_plain_ops(x, tiling):
-    assert fused.row_width(x, get_format("int8"), tiling) == 0
+    assert cpu.row_width(x, get_format("int8"), tiling) == 0

@@ -16,13 +16,14 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from qat_plugin import QATCallback, calibrate, convert, prepare
-from qat_plugin.inference.engines import compiled
-from qat_plugin.inference.engines.interface import Grid
-from qat_plugin.numerics import fused, native, reference
-from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.inference.kernels import compiled
+from qat_plugin.inference.kernels.interface import Grid
+from qat_plugin.numerics import native, reference
+from qat_plugin.numerics.fake_quant import cpu
+from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.tiling import Tiling
-from qat_plugin.report.plan import describe_plan
+from qat_plugin.report.summary import describe_plan
 from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
 
 pytestmark = pytest.mark.filterwarnings(
@@ -96,8 +97,8 @@ def operands(tiling):
 
 
 def in_one_pass(x, scale, zero_point, tiling):
-    if width := fused.row_width(x, UINT4, tiling):
-        return fused.fake_quantize(x, scale, zero_point, UINT4, width).result
+    if width := cpu.row_width(x, UINT4, tiling):
+        return cpu.fake_quantize(x, scale, zero_point, UINT4, width).result
     return fake_quantize(x, scale, zero_point, UINT4, tiling)
 
 
@@ -140,7 +141,7 @@ def test_without_a_temporary_folder_the_plan_says_that_plain_ops_run(tmp_path, m
     model = calibrated("w8a8")
     expected = model(images())
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    for module in (native, fused):
+    for module in (native, cpu):
         monkeypatch.setattr(module, "library", getattr(module.library, "__wrapped__", module.library))
     assert torch.equal(model(images()), expected)
     assert "plain torch ops" in describe_plan(model) and "temporary folder" in describe_plan(model)

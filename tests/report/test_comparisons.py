@@ -12,14 +12,14 @@ from torchvision.ops import nms
 from qat_plugin import QATCallback, Scheme, calibrate, convert, export_onnx, prepare
 from qat_plugin.config.presets import A8, PRESETS
 from qat_plugin.export.onnx import integer_io
+from qat_plugin.model import tree
+from qat_plugin.model.calls import Call
 from qat_plugin.numerics.channels import worst_channel
 from qat_plugin.report.gather import make_report
 from qat_plugin.report.scores import class_axis, find_class_axes, float_outputs
-from qat_plugin.training import tree
-from qat_plugin.training.calls import Call
 from qat_plugin.training.placement import set_output
-from qat_plugin.training.quantizer import ActivationQuantizer
-from qat_plugin.training.sites import Site
+from qat_plugin.training.quantizers.points import QuantizationPoint
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 from tests.models import Classifier, loader, sqnr, trainer
 from tests.report.test_coverage import mixtral
 
@@ -143,9 +143,9 @@ def test_scores_that_a_range_erases_show_in_the_report(tmp_path):
     model, x = nn.Sequential(Heads(side_by_side)), torch.randn(64, 8)
     expected = model(x)
     calibrate(prepare(model, W8), [x])
-    quantizer = ActivationQuantizer("0:output", A8, 1, 1, tree.context_of(model))
+    quantizer = ActivationQuantizer("0:output", A8, 1, 1, tree.state_of(model))
     quantizer.hold_range(*(end.item() for end in expected.aminmax()))
-    set_output(model[0], Site(quantizer))
+    set_output(model[0], QuantizationPoint(quantizer))
     report = make_report(model, convert(model), [Call("", (x,), {})])
     report.save(tmp_path)
     data = json.loads((tmp_path / "report.json").read_text())

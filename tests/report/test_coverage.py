@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.ops import deform_conv2d
 
 from qat_plugin import calibrate, convert, load_quantized, prepare, register_layer, save_quantized
-from qat_plugin.report.plan import coverage
-from qat_plugin.training import tree
+from qat_plugin.model import tree
+from qat_plugin.report.summary import coverage
 from tests.training.layer_checks import WEIGHTS_ONLY, assert_deploys, float_matrices, quantized, rounded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -125,7 +125,7 @@ class Gated(nn.Module):
 
 @pytest.fixture
 def gated(monkeypatch):
-    monkeypatch.setattr("qat_plugin.training.layers.own_forward._registered", {})
+    monkeypatch.setattr("qat_plugin.model.layers.own_forward._registered", {})
     return Gated()
 
 
@@ -142,7 +142,7 @@ def test_a_second_registration_adds_a_weight_and_a_repeated_one_replaces_it(gate
     torch.testing.assert_close(quantized(gated, x, scheme=WEIGHTS_ONLY)(x), expected)
     model = quantized(gated, x)
     assert (coverage(model).weights, coverage(model).multiply_adds) == (1, 1)
-    assert sum(unit.input is not None for *_, unit in tree.units(model)) == 1
+    assert sum(op.input is not None for *_, op in tree.weight_ops(model)) == 1
     assert float_matrices(assert_deploys(model, Gated(), tmp_path, x)) == []
     restored = prepare(Gated()).eval()
     restored.load_state_dict(copy.deepcopy(model.state_dict()))
@@ -171,9 +171,9 @@ def test_registered_experts_are_quantized(implementation, gated, tmp_path):
     model, tokens = mixtral(implementation), torch.randint(32, (2, 6))
     experts = type(model.model.layers[0].mlp.experts)
     register_layer(experts, "gate_up_proj", 1)
-    half = sum(unit.multiply_adds for *_, unit in tree.units(quantized(model, tokens)))
+    half = sum(op.multiply_adds for *_, op in tree.weight_ops(quantized(model, tokens)))
     register_layer(experts, "down_proj", 1)
     whole = quantized(model, tokens)
-    assert sum(unit.multiply_adds for *_, unit in tree.units(whole)) - half == 12 * 2 * 32 * 16
+    assert sum(op.multiply_adds for *_, op in tree.weight_ops(whole)) - half == 12 * 2 * 32 * 16
     assert not any("experts" in where for where in coverage(whole).float_products)
     assert_deploys(whole, mixtral(implementation), tmp_path, tokens, decibels=30)

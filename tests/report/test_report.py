@@ -11,22 +11,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn import functional as F
 
-from qat_plugin import (
-    Fixed,
-    QATCallback,
-    QuantSpec,
-    Rule,
-    Schedule,
-    Scheme,
-    calibrate,
-    convert,
-    prepare,
-)
+from qat_plugin import Fixed, QATCallback, QuantSpec, Rule, Schedule, Scheme, calibrate, convert, prepare
+from qat_plugin.model.calls import Call
 from qat_plugin.report import gather, replay
 from qat_plugin.report.gather import make_report
 from qat_plugin.report.history import MOST_POINTS, History
-from qat_plugin.training.calls import Call
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.quantizers.ranges import Ranges
 from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
 
 MARKUP = "<img src=x onerror=alert(1)>[0]"

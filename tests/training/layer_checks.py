@@ -6,16 +6,7 @@ import pickle
 import torch
 from torch.utils._pytree import tree_leaves
 
-from qat_plugin import (
-    MinMax,
-    QuantSpec,
-    Scheme,
-    calibrate,
-    convert,
-    load_quantized,
-    prepare,
-    save_quantized,
-)
+from qat_plugin import MinMax, QuantSpec, Scheme, calibrate, convert, load_quantized, prepare, save_quantized
 from tests.models import sqnr
 
 SIXTEEN_BITS = Scheme(

@@ -20,9 +20,9 @@ from qat_plugin import (
     convert,
     prepare,
 )
-from qat_plugin.report.plan import describe_plan
-from qat_plugin.training.accuracy import compensation
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.report.summary import describe_plan
+from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.techniques import compensation
 from tests.models import Classifier, loader, sqnr, trainer
 
 

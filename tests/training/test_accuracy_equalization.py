@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 from qat_plugin import MinMax, QATCallback, QuantSpec, Scheme, calibrate, convert, prepare
-from qat_plugin.training import tree
-from qat_plugin.training.calls import aside, main_output
+from qat_plugin.model import tree
+from qat_plugin.model.calls import aside, main_output
 from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
 
 
@@ -24,7 +24,7 @@ def equalized(model, x):
     with aside(model, quantize=False):
         assert sqnr(expected, main_output(model(x))) > 100
     changed = {name for name, now in model.named_parameters() if not torch.equal(now, before[name])}
-    return tree.context_of(model).notes, changed
+    return tree.state_of(model).notes, changed
 
 
 def conv(inputs, outputs, **options):
@@ -167,5 +167,5 @@ def test_the_callback_equalizes_before_it_sets_ranges(tmp_path):
     model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0)
     qat = QATCallback(equalize=True)
     trainer(tmp_path, qat, max_epochs=1).fit(model, loader(8))
-    assert "net.3 equalized with net.2" in tree.context_of(model).notes
+    assert "net.3 equalized with net.2" in tree.state_of(model).notes
     assert sqnr(expected, qat.quantized_model(images())) > 28

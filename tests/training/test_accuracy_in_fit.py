@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from qat_plugin import Fixed, QATCallback, QuantSpec, Rule, Schedule, Scheme
-from qat_plugin.training.accuracy import flips, reestimation
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.techniques import flips, reestimation
 from tests.models import Classifier, loader, trainer
 
 
@@ -113,7 +113,7 @@ class ByHand(Classifier):
     def training_step(self, batch, batch_idx):
         output, wanted = self(batch[0]), self.teacher[0](batch[0]).detach()
         loss = F.cross_entropy(output, batch[1])
-        if not Ranges(self).context.quantize:
+        if not Ranges(self).state.quantize:
             return loss
         if self.target == "outputs":
             return loss + (output - wanted).square().mean()

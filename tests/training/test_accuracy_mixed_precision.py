@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from qat_plugin import Learned, QuantSpec, Scheme, calibrate, prepare, suggest_rules
-from qat_plugin.training import tree
-from qat_plugin.training.accuracy.mixed_precision import allocate
+from qat_plugin.model import tree
+from qat_plugin.training.techniques.mixed_precision import allocate
 from tests.models import Net, images, sqnr, with_trained_norms
 
 
@@ -18,9 +18,7 @@ def seeded():
 
 
 def mean_bits(model):
-    sizes = [
-        (torch.Size(unit.shape).numel(), unit.scheme.weight.codes.bits) for *_, unit in tree.units(model)
-    ]
+    sizes = [(torch.Size(op.shape).numel(), op.scheme.weight.codes.bits) for *_, op in tree.weight_ops(model)]
     return sum(size * bits for size, bits in sizes) / sum(size for size, _ in sizes)
 
 

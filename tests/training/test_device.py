@@ -7,8 +7,8 @@ from torch.utils._pytree import tree_leaves
 
 from qat_plugin import calibrate, prepare
 from qat_plugin.config.presets import PRESETS
-from qat_plugin.training.learned import ScaleOptimizer
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.quantizers.learned import ScaleOptimizer
+from qat_plugin.training.quantizers.ranges import Ranges
 from tests.models import Net, images
 
 
@@ -36,7 +36,7 @@ def test_a_step_reads_nothing_from_the_device_and_moves_nothing_to_it(scheme):
         quantizer.move(torch.device("meta"))
         vars(quantizer).update(kept)
     optimizer = ScaleOptimizer([quantizer for quantizer in ranges.quantizers if quantizer.learned])
-    ranges.context.in_step = ranges.context.observe = ranges.context.measure = True
+    ranges.state.in_step = ranges.state.observe = ranges.state.measure = True
     x = images().to("meta")
 
     with HostWatch() as watch:

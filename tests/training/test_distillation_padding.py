@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from qat_plugin import prepare
-from qat_plugin.training.accuracy.distillation import distill, teacher_of
-from qat_plugin.training.calls import Call
+from qat_plugin.model.calls import Call
+from qat_plugin.training.techniques.distillation import distill, teacher_of
 
 REAL = torch.arange(5) < torch.tensor([[2], [5], [3]])  # [batch, tokens]
 ALL = torch.ones_like(REAL)

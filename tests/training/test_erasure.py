@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from qat_plugin import Percentile, QATCallback, QuantSpec, Rule, Scheme, calibrate, convert, prepare
-from qat_plugin.report.plan import coverage, describe_plan
-from qat_plugin.training import snapshot, tree
-from qat_plugin.training.placement import apply_plan, sites
-from qat_plugin.training.record import recording
+from qat_plugin.model import tree
+from qat_plugin.model.flow.record import recording
+from qat_plugin.report.summary import coverage, describe_plan
+from qat_plugin.training import snapshot
+from qat_plugin.training.placement import apply_plan, points
 from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
 
 pytestmark = pytest.mark.filterwarnings("error:The range of")
@@ -53,7 +54,7 @@ def calibrated(net, x, **options):
 
 
 def outputs(model):
-    return {name.removesuffix(":output") for name, _ in sites(model) if name.endswith(":output")}
+    return {name.removesuffix(":output") for name, _ in points(model) if name.endswith(":output")}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def outputs(model):
 def test_codes_that_no_kernel_reads_are_made_only_where_convolutions_must(wiring):
     net = Wired(wiring, **{name: conv(3, 1, 1, 1) for name in "abc"})
     assert outputs(calibrated(net, images())) == set()
-    placed = dict(sites(model := calibrated(net, images(), engine="qnnpack")))
+    placed = dict(points(model := calibrated(net, images(), engine="qnnpack")))
     assert outputs(model) == {"a", "b"} and placed["a:output"].quantizer is not placed["b:output"].quantizer
 
 
@@ -122,7 +123,7 @@ def test_a_mask_on_one_rank_decides_for_all():
     assert outputs(calibrated(net, batches[0])) == {"masked", "prior"}
     models, recorders = [prepare(copy.deepcopy(net)) for _ in batches], []
     for model, x in zip(models, batches, strict=True):
-        tree.context_of(model).quantize = False
+        tree.state_of(model).quantize = False
         with recording(model) as recorder:
             model(x)
         recorders.append(recorder)
@@ -180,7 +181,7 @@ def test_a_rule_keeps_an_output_float_and_its_layers_quantized(engine):
     rules = [Rule("block", "w4a8", float_output=True)]
     model = calibrated(with_trained_norms(Net()), images(), rules=rules, engine=engine)
     assert outputs(model) == ({"pool"} if engine == "qnnpack" else set())
-    assert [unit.scheme.weight.codes.bits for *_, unit in tree.units(model.block)] == [4, 4]
+    assert [op.scheme.weight.codes.bits for *_, op in tree.weight_ops(model.block)] == [4, 4]
     assert "block:output stays float, as a rule asks" in describe_plan(model)
     assert sqnr(model(images()), convert(model, engine="reference")(images())) > 45
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from qat_plugin import Learned, MinMax, QATCallback, QuantSpec, Schedule, Scheme, calibrate, prepare
-from qat_plugin.training.learned import ScaleOptimizer
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.quantizers.learned import ScaleOptimizer
+from qat_plugin.training.quantizers.ranges import Ranges
 from tests import language_models
 from tests.lightning.runs import Watch, differences, fit, scales, seeded
 from tests.models import Block, Classifier, images, loader
@@ -172,6 +172,6 @@ def test_statistics_that_a_momentum_of_zero_holds_are_not_estimated_anew(tmp_pat
 
 def test_the_plan_says_when_equalizing_or_compensating_moved_a_frozen_weight():
     net = nn.Sequential(nn.Flatten(), nn.Linear(192, 8).requires_grad_(False), nn.ReLU(), nn.Linear(8, 4))
-    notes = Ranges(calibrate(prepare(net), [images()], equalize=True, compensate=True)).context.notes
+    notes = Ranges(calibrate(prepare(net), [images()], equalize=True, compensate=True)).state.notes
     assert "3 equalized with 1, which rescaled a frozen weight" in notes
     assert "Compensation moved 1 frozen weights too." in notes

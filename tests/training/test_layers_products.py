@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from qat_plugin import Fixed, MinMax, QuantSpec, Scheme, convert
-from qat_plugin.inference.engines import resolve_engine
+from qat_plugin.inference.kernels import resolve_engine
 from tests.models import sqnr
 from tests.training.layer_checks import (
     SIXTEEN_BITS,
@@ -99,7 +99,7 @@ def test_an_integer_layer_is_within_one_code_of_its_twin(name, engine):
         pytest.skip(f"no {engine} on this CPU")
     layer, x = case(name)
     prepared = quantized(Feeding(layer), x, engine=engine)
-    step = prepared.reader._qat.units["weight"].input.quantizer.scale
+    step = prepared.reader._qat.ops["weight"].input.quantizer.scale
     with torch.no_grad():
         apart = ((convert(prepared)(x) - prepared(x)) / step).abs().round()
     assert apart.max() <= 1 and apart.mean() < 0.05

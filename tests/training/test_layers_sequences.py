@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from qat_plugin import Rule, calibrate, convert, prepare
-from qat_plugin.report.plan import coverage
+from qat_plugin.report.summary import coverage
 from tests.models import sqnr
 from tests.training.layer_checks import (
     SIXTEEN_BITS,
@@ -113,8 +113,8 @@ def test_all_four_projections_of_attention_run_on_integers(name, tmp_path):
     layer, inputs = attention_case(name)
     assert sqnr(flat(layer(*inputs)), flat(quantized(layer, *inputs, scheme=SIXTEEN_BITS)(*inputs))) > 70
     converted = assert_deploys(quantized(layer, *inputs), layer, tmp_path, *inputs, decibels=45)
-    units = [(part, unit) for part in (converted, converted.out_proj) for unit in part._qat.units.values()]
-    assert [unit.kernel(part)[1] for part, unit in units] == [True] * 4
+    ops = [(part, op) for part in (converted, converted.out_proj) for op in part._qat.ops.values()]
+    assert [op.kernel(part)[1] for part, op in ops] == [True] * 4
     assert set(float_matrices(converted)) <= {(1, 1, 8)}
 
 

@@ -12,8 +12,8 @@ from torch.nn.utils import parametrizations, prune
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 from qat_plugin import QATCallback, Rule, calibrate, convert, prepare, register_layer
-from qat_plugin.report.plan import coverage, describe_plan
-from qat_plugin.training import tree
+from qat_plugin.model import tree
+from qat_plugin.report.summary import coverage, describe_plan
 from tests.models import Classifier, images, loader, sqnr, trainer, with_trained_norms
 from tests.training.layer_checks import (
     SIXTEEN_BITS,
@@ -272,9 +272,9 @@ def test_multiply_adds_are_counted_whether_a_layer_is_quantized_or_not(build, sh
         nn.Sequential(nn.Linear(1, shape[-1]), build()), torch.ones(*shape[:-1], 1), rules=rules
     )
     first = torch.Size(shape).numel()
-    assert model[0]._qat.units["weight"].multiply_adds == first
-    inside = sum(unit.multiply_adds for *_, unit in tree.units(model))
-    assert inside + sum(tree.context_of(model).float_products.values()) == first + expected
+    assert model[0]._qat.ops["weight"].multiply_adds == first
+    inside = sum(op.multiply_adds for *_, op in tree.weight_ops(model))
+    assert inside + sum(tree.state_of(model).float_products.values()) == first + expected
 
 
 def test_the_plan_counts_an_einsum_with_batch_indices():

@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from qat_plugin import Learned, QATCallback, QuantSpec, Schedule, Scheme, calibrate, prepare
-from qat_plugin.training import tree
-from qat_plugin.training.learned import ScaleOptimizer
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.model import tree
+from qat_plugin.training.quantizers.learned import ScaleOptimizer
+from qat_plugin.training.quantizers.ranges import Ranges
 from tests.models import Classifier, images, loader, trainer
 
 
@@ -101,7 +101,7 @@ def test_an_overflowed_gradient_skips_the_step():
 def test_two_bit_presets_waste_no_code(tmp_path):
     model = Classifier(mlp())
     trainer(tmp_path, QATCallback("w2a2"), max_epochs=1).fit(model, loader(12))
-    (_, layer, first), (_, _, second) = tree.units(model)
+    (_, layer, first), (_, _, second) = tree.weight_ops(model)
     assert first.weight_codes(layer)[0].unique().tolist() == [-2, -1, 0, 1]
 
     sweep, after_relu, signed = torch.linspace(-50, 50, 10001), second.input.quantizer, first.input.quantizer
@@ -117,10 +117,10 @@ def test_scales_start_near_the_least_squared_error(bits):
     nn.init.normal_(layer.weight)
     weight, top = layer.weight.detach().clone(), 2 ** (bits - 1)
     calibrate(prepare(layer, f"w{bits}a{bits}"), [torch.randn(4, 512)])
-    ((_, _, unit),) = tree.units(layer)
+    ((_, _, op),) = tree.weight_ops(layer)
     steps = torch.linspace(0.05, 2, 400).view(-1, 1, 1)
     least = ((weight / steps).round().clamp(-top, top - 1) * steps - weight).square().sum(2).amin(0)
-    assert ((unit.weight(layer) - weight).square().sum(1) < 1.1 * least).all()
+    assert ((op.weight(layer) - weight).square().sum(1) < 1.1 * least).all()
 
 
 @pytest.mark.parametrize("options", [{"lr": 0}, {"lr": 1.5}, {"init": "mse"}])

@@ -13,7 +13,7 @@ def observed(qparams, batches, format="uint8", **options):
     """A calibrated layer's input quantizer."""
     spec = QuantSpec(format, qparams=qparams, **{"symmetric": False, **options})
     layer = calibrate(prepare(nn.Linear(batches[0].shape[-1], 2), Scheme(None, spec)), batches)
-    return layer._qat.units["weight"].input.quantizer
+    return layer._qat.ops["weight"].input.quantizer
 
 
 def covered(quantizer):

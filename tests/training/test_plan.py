@@ -4,8 +4,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from qat_plugin import Rule, calibrate, convert, prepare
-from qat_plugin.training import tree
-from qat_plugin.training.placement import sites
+from qat_plugin.model import tree
+from qat_plugin.training.placement import points
 from tests.models import Net, images, sqnr, with_trained_norms
 
 
@@ -30,20 +30,20 @@ def planned(model, scheme="w8a8", x=None, **options):
 
 
 def outputs(model):
-    return {name.removesuffix(":output") for name, _ in sites(model) if name.endswith(":output")}
+    return {name.removesuffix(":output") for name, _ in points(model) if name.endswith(":output")}
 
 
-def quantizer(model, site):
-    return dict(sites(model))[site].quantizer
+def quantizer(model, point):
+    return dict(points(model))[point].quantizer
 
 
-def unit(model, name):
-    return model.get_submodule(name)._qat.units["weight"]
+def op(model, name):
+    return model.get_submodule(name)._qat.ops["weight"]
 
 
 def test_a_residual_net_is_folded_fused_and_quantized_around_its_add():
     model = planned(Net())
-    assert [(it.norm, it.fused) for *_, it in tree.units(model)] == [
+    assert [(it.norm, it.fused) for *_, it in tree.weight_ops(model)] == [
         (model.bn, "relu"),
         (model.block.bn1, "relu"),
         (model.block.bn2, None),
@@ -61,7 +61,7 @@ def test_the_residual_stream_keeps_eight_bits_under_a_narrower_scheme():
 
 def test_relu6_is_fused_and_bounds_the_range():
     model = planned(Wired(lambda m, x: m.c(F.relu6(m.norm(m.a(30 * x))))))
-    assert unit(model, "a").fused == "relu6"
+    assert op(model, "a").fused == "relu6"
     assert float(quantizer(model, "c:input").scale) == pytest.approx(6 / 255)
 
 
@@ -94,15 +94,15 @@ def test_sigmoid_and_tanh_have_known_ranges(squash, span):
     ids=["output used elsewhere", "norm shared", "two norms", "relu between"],
 )
 def test_a_batch_norm_that_is_not_the_layers_alone_is_not_folded(wiring):
-    assert unit(planned(Wired(wiring)), "a").norm is None
+    assert op(planned(Wired(wiring)), "a").norm is None
 
 
 def test_a_linear_folds_only_a_batch_norm_over_its_own_features():
     def make():
         return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 2))
 
-    assert unit(planned(make(), x=torch.randn(16, 4)), "0").norm is not None
-    assert unit(planned(make(), x=torch.randn(16, 4, 4)), "0").norm is None
+    assert op(planned(make(), x=torch.randn(16, 4)), "0").norm is not None
+    assert op(planned(make(), x=torch.randn(16, 4, 4)), "0").norm is None
 
 
 def test_a_transformers_residual_stream_stays_float():
@@ -130,5 +130,5 @@ def test_a_branch_that_the_plan_never_saw_is_still_computed_right():
         return m.c(F.relu(m.norm(y)) if x.shape[0] > 2 else y * m.norm(y.flip(1)))
 
     model, x = planned(Wired(wiring)), images(2)
-    assert unit(model, "a").norm is model.norm
+    assert op(model, "a").norm is model.norm
     assert sqnr(model(x), convert(model)(x)) > 45

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from qat_plugin import Rule, calibrate, prepare
-from qat_plugin.numerics import fused
-from qat_plugin.training import tree
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.model import tree
+from qat_plugin.numerics.fake_quant import cpu
+from qat_plugin.training.quantizers.ranges import Ranges
 from tests.models import Classifier, Net, images
 
 
@@ -108,9 +108,9 @@ def gradients(model, x, penalty):
 def test_the_fused_kernel_gives_the_gradients_and_ranges_of_the_plain_ops(scheme, penalty, monkeypatch):
     model, x, results = calibrated(scheme), 1.5 * images(seed=1), []
     for twin in (model, copy.deepcopy(model)):
-        tree.context_of(twin).observe = tree.context_of(twin).in_step = True
+        tree.state_of(twin).observe = tree.state_of(twin).in_step = True
         results.append([*gradients(twin, x, penalty), *(q.seen for q in Ranges(twin).activations)])
-        monkeypatch.setattr(fused, "library", lambda: None)
+        monkeypatch.setattr(cpu, "library", lambda: None)
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
@@ -126,12 +126,12 @@ def saved_bytes(model):
     return sum(sizes.values()) if kept.requires_grad else 0
 
 
-@pytest.mark.skipif(fused.library() is None, reason="needs a C compiler with OpenMP")
+@pytest.mark.skipif(cpu.library() is None, reason="needs a C compiler with OpenMP")
 def test_backward_needs_little_more_memory_than_in_float():
     assert 0 < saved_bytes(calibrated().train()) <= 1.15 * saved_bytes(Net())
 
 
-@pytest.mark.skipif(fused.library() is None, reason="needs a C compiler with OpenMP")
+@pytest.mark.skipif(cpu.library() is None, reason="needs a C compiler with OpenMP")
 def test_changing_a_weight_between_forward_and_backward_is_an_error_as_in_float():
     model = calibrated()
     loss = model(images()).sum()

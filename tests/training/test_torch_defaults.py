@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from qat_plugin import Fixed, QuantSpec, Rule, Scheme, calibrate, convert, functional, prepare
-from qat_plugin.training.learned import ScaleOptimizer
-from qat_plugin.training.ranges import Ranges
+from qat_plugin.training.quantizers.learned import ScaleOptimizer
+from qat_plugin.training.quantizers.ranges import Ranges
 from tests.lightning.runs import differences, outputs, seeded, state
 from tests.models import Net, images
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from qat_plugin.config.values import check_flags
 from qat_plugin.export.files import write_together
-from qat_plugin.export.onnx.copying import reference_copy
 from qat_plugin.export.onnx.tracing import Call
+from qat_plugin.export.traced.copying import reference_copy
 from qat_plugin.extras import require
 
 

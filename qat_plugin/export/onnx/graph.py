@@ -12,10 +12,10 @@ from torch import nn
 
 from qat_plugin.export.onnx import integer_io, opsets, tracing
 from qat_plugin.export.onnx.lowering import lower
-from qat_plugin.export.onnx.marks import Marks, Static
 from qat_plugin.export.onnx.placement import place_quantizers
 from qat_plugin.export.onnx.recurrent import trace_as_onnx_ops
-from qat_plugin.export.onnx.twins import install_twins
+from qat_plugin.export.traced.placeholders import Placeholders, Static
+from qat_plugin.export.traced.traced_op import make_traceable
 
 # Protobuf ends at 2 GiB, and the nodes need some of that.
 EXTERNAL_DATA_BYTES = 2_000_000_000
@@ -47,14 +47,14 @@ def build_graph(
     whole_bytes: bool = False,
 ) -> Graph:
     """Export a converted float32 model on the CPU. It is used up, so pass a copy."""
-    opset, marks = opsets.choose_opset(model, opset), Marks(whole_bytes)
+    opset, placeholders = opsets.choose_opset(model, opset), Placeholders(whole_bytes)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         tracing.check_leaves(call.args, "The argument ")
         tracing.check_leaves(call.kwargs, "The argument ")
         args, kwargs = call.in_float32()
         expected = model(*args, **kwargs)
         tracing.check_leaves(expected, "The model's output")
-        install_twins(model, marks)
+        make_traceable(model, placeholders)
         trace_as_onnx_ops(model)
         traced_opset = min(max(opset, opsets.EXPORTER_OLDEST), opsets.EXPORTER_NEWEST)
         names = tracing.output_names(expected)
@@ -62,12 +62,12 @@ def build_graph(
         result: ir.Model = program.model
         opsets.set_opset(result, opset)
         if quantized_io:
-            integer_io.add_output_quantizers(result.graph, marks, tracing.tensors_in(expected))
-        place_quantizers(result.graph, marks)
-        codes = integer_io.expose_codes(result, marks) if quantized_io else {}
+            integer_io.add_output_quantizers(result.graph, placeholders, tracing.tensors_in(expected))
+        place_quantizers(result.graph, placeholders)
+        codes = integer_io.expose_codes(result, placeholders) if quantized_io else {}
         passes.RemoveUnusedNodesPass()(result)
         _clear_traces(result)
-        lower(result, marks)
+        lower(result, placeholders)
     for tidy in (passes.RemoveUnusedNodesPass(), passes.DeduplicateInitializersPass(), passes.NameFixPass()):
         tidy(result)
     return Graph(result, program.exported_program, call, expected, codes)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from qat_plugin.export.onnx.editing import Editor, data_type
 from qat_plugin.export.onnx.lowering import static_qparams, to_codes
-from qat_plugin.export.onnx.marks import Marks, Static, container
 from qat_plugin.export.onnx.placement import quantize, quantizer_of, readers
+from qat_plugin.export.traced.placeholders import Placeholders, Static, container
 from qat_plugin.numerics.channels import WIPED_DB, worst_channel
-from qat_plugin.numerics.fake_quant import fake_quantize
+from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.numerics.tiling import Tiling
@@ -20,14 +20,14 @@ from qat_plugin.numerics.tiling import Tiling
 METADATA_KEY, VERSION = "qat_plugin.quantized_io", 1
 
 
-def add_output_quantizers(graph: ir.Graph, marks: Marks, examples: Sequence[Tensor]) -> None:
+def add_output_quantizers(graph: ir.Graph, placeholders: Placeholders, examples: Sequence[Tensor]) -> None:
     """Training leaves a model's last output in float, so its range is taken from the example's."""
     for value, example in zip(list(graph.outputs), examples, strict=True):
         index = quantizer_of(value)
-        if example.is_floating_point() and (index is None or marks[index].codes.is_float):
+        if example.is_floating_point() and (index is None or placeholders[index].codes.is_float):
             found = _quantizer_for(example)
             if isinstance(found, Static):
-                quantize(value, marks.add(found))
+                quantize(value, placeholders.add(found))
             else:
                 warnings.warn(
                     f"quantized_io=True leaves the output {value.name!r} in float: {found}. For codes, "
@@ -50,20 +50,20 @@ def _quantizer_for(example: Tensor) -> Static | str:
     return Static(codes, float(scale), int(zero_point))
 
 
-def expose_codes(model: ir.Model, marks: Marks) -> dict[str, Static]:
+def expose_codes(model: ir.Model, placeholders: Placeholders) -> dict[str, Static]:
     """Cut the graph at the quantizers next to its float inputs and outputs, and return them by name."""
     graph, found = model.graph, {}
     for position, value in enumerate(graph.outputs):
         index, node = quantizer_of(value), value.producer()
-        if index is not None and node is not None and not marks[index].codes.is_float:
-            codes = to_codes(Editor(model, node), node.inputs[0], marks[index], whole_bytes=True)[0]
+        if index is not None and node is not None and not placeholders[index].codes.is_float:
+            codes = to_codes(Editor(model, node), node.inputs[0], placeholders[index], whole_bytes=True)[0]
             codes.name, value.name = value.name, f"{value.name}_float"
-            codes.shape, codes.dtype = value.shape, data_type(_type_name(marks[index]))
+            codes.shape, codes.dtype = value.shape, data_type(_type_name(placeholders[index]))
             graph.outputs[position] = codes
-            found[str(codes.name)] = marks[index]
+            found[str(codes.name)] = placeholders[index]
     for value in graph.inputs:
         if value.dtype == ir.DataType.FLOAT:
-            found[str(value.name)] = _expose_input(model, value, marks)
+            found[str(value.name)] = _expose_input(model, value, placeholders)
     described = {
         name: {"scale": it.scale, "zero_point": it.zero_point, "min": it.codes.min, "max": it.codes.max}
         for name, it in found.items()
@@ -72,20 +72,22 @@ def expose_codes(model: ir.Model, marks: Marks) -> dict[str, Static]:
     return found
 
 
-def _expose_input(model: ir.Model, value: ir.Value, marks: Marks) -> Static:
+def _expose_input(model: ir.Model, value: ir.Value, placeholders: Placeholders) -> Static:
     nodes = readers(value)
     indices = {quantizer_of(node.outputs[0]) for node in nodes}
-    if len(indices) != 1 or (index := indices.pop()) is None or marks[index].codes.is_float:
+    if len(indices) != 1 or (index := indices.pop()) is None or placeholders[index].codes.is_float:
         raise ValueError(
             f"quantized_io=True needs the input {value.name!r} to go straight into one static, per-tensor "
             "integer quantizer. Quantize the first layer with a scheme such as 'w8a8' and move any "
             "preprocessing out of forward, or leave quantized_io out."
         )
-    type_name = _type_name(marks[index])
+    type_name = _type_name(placeholders[index])
     value.dtype = data_type(type_name)
     for editor in (Editor(model, node) for node in nodes):
-        editor.replace(editor.op("DequantizeLinear", value, *static_qparams(editor, marks[index], type_name)))
-    return marks[index]
+        editor.replace(
+            editor.op("DequantizeLinear", value, *static_qparams(editor, placeholders[index], type_name))
+        )
+    return placeholders[index]
 
 
 def _type_name(quantizer: Static) -> str:

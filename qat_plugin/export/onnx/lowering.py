@@ -6,14 +6,14 @@ import onnx_ir as ir
 import torch
 
 from qat_plugin.export.onnx.editing import Editor, data_type
-from qat_plugin.export.onnx.marks import DOMAIN, Marks, Static, Stored, Tiled, container
+from qat_plugin.export.traced.placeholders import DOMAIN, Placeholders, Static, Stored, Tiled, container
 from qat_plugin.numerics.scales import encode_scale
 from qat_plugin.numerics.tiling import Tiling
 
 Operands = tuple[ir.Value, ir.Value, ir.Value | None]  # codes, scale and zero point
 
 
-def lower(model: ir.Model, marks: Marks) -> None:
+def lower(model: ir.Model, placeholders: Placeholders) -> None:
     stored: dict[int, tuple[Operands, Stored]] = {}
     for node in list(model.graph.all_nodes()):
         if _is_float_layer_on_codes(node):
@@ -22,12 +22,12 @@ def lower(model: ir.Model, marks: Marks) -> None:
             continue
         editor, index = Editor(model, node), node.attributes["index"].as_int()
         if node.op_type == "Static":
-            result = _static(editor, marks[index], marks.whole_bytes)
+            result = _static(editor, placeholders[index], placeholders.whole_bytes)
         elif node.op_type == "Tiled":
-            result = _tiled(editor, marks[index])
+            result = _tiled(editor, placeholders[index])
         else:
             if index not in stored:
-                tensor = marks[index]()
+                tensor = placeholders[index]()
                 # Only what describes the codes is kept: unpacked, they are up to four times their size.
                 stored[index] = _store(editor, tensor), tensor._replace(codes=torch.empty(0))
             operands, tensor = stored[index]

@@ -6,8 +6,8 @@ from torch import nn
 
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.export.onnx.editing import Editor
-from qat_plugin.export.onnx.marks import container
-from qat_plugin.training import tree
+from qat_plugin.export.traced.placeholders import container
+from qat_plugin.model import tree
 
 OLDEST = 13  # the first with per-channel scales
 EXPORTER_OLDEST, EXPORTER_NEWEST = 18, 25  # what torch's exporter writes by itself
@@ -23,11 +23,11 @@ def choose_opset(model: nn.Module, wanted: int | None) -> int:
     for name, _, attached in tree.attachments(model):
         if attached.output is not None:
             needs.append((_needed(attached.output.spec), f"the {attached.output.spec} output of {name!r}"))
-        for unit in attached.units.values():
-            if (spec := unit.scheme.weight) is not None:
-                scales = OLDEST if unit.exchanges_codes else _WEIGHT_SCALES.get(spec.scale_format, OLDEST)
+        for op in attached.ops.values():
+            if (spec := op.scheme.weight) is not None:
+                scales = OLDEST if op.exchanges_codes else _WEIGHT_SCALES.get(spec.scale_format, OLDEST)
                 needs.append((max(_needed(spec), scales), f"the {spec} weight of {name!r}"))
-            if (spec := unit.scheme.activation) is not None:
+            if (spec := op.scheme.activation) is not None:
                 needs.append((_needed(spec), f"the {spec} input of {name!r}"))
     lowest, reason = max(needs, key=lambda need: need[0])
     opset, newest = max(lowest, EXPORTER_OLDEST) if wanted is None else wanted, onnx.defs.onnx_opset_version()

@@ -9,7 +9,7 @@ import math
 import onnx_ir as ir
 
 from qat_plugin.export.onnx.editing import redirect
-from qat_plugin.export.onnx.marks import DOMAIN, Marks
+from qat_plugin.export.traced.placeholders import DOMAIN, Placeholders
 
 # These pick or rearrange values. Rounding keeps order, so it may come before them as well as after.
 _PICKS = {"Relu", "Clip", "MaxPool", "Slice", "Split", "Pad"}
@@ -17,18 +17,18 @@ _PICKS |= {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "DepthToSp
 _INTEGER_KERNELS = ("Conv", "ConvTranspose", "Gemm", "Add", "AveragePool")
 
 
-def place_quantizers(graph: ir.Graph, marks: Marks) -> None:
+def place_quantizers(graph: ir.Graph, placeholders: Placeholders) -> None:
     for node in reversed(graph):
-        if (index := _index(node)) is not None and _fills_a_byte(marks, index):
+        if (index := _index(node)) is not None and _fills_a_byte(placeholders, index):
             _hoist(node.inputs[0], index)
     for node in graph:
         if (index := _index(node)) is not None:
             if quantizer_of(node.inputs[0]) == index:
                 _bypass(node)
-        elif _clamps_nothing(node, marks):
+        elif _clamps_nothing(node, placeholders):
             _bypass(node)
         elif node.op_type != "Clip":  # its bounds need not lie on the grid
-            _carry_over(node, marks)
+            _carry_over(node, placeholders)
 
 
 def quantizer_of(value: ir.Value | None) -> int | None:
@@ -57,10 +57,10 @@ def _index(node: ir.Node | None) -> int | None:
     return node.attributes["index"].as_int() if node is not None and node.op_type == "Static" else None
 
 
-def _fills_a_byte(marks: Marks, index: int) -> bool:
+def _fills_a_byte(placeholders: Placeholders, index: int) -> bool:
     """Runtimes have kernels for pools and reshapes of 8-bit integers only."""
-    codes = marks[index].codes
-    return not codes.is_float and (1 if marks.whole_bytes else 5) <= codes.bits <= 8
+    codes = placeholders[index].codes
+    return not codes.is_float and (1 if placeholders.whole_bytes else 5) <= codes.bits <= 8
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:
@@ -110,7 +110,7 @@ def _is_picked_from_codes(value: ir.Value | None) -> bool:
     return node is not None and (_index(node) is not None or any(map(_is_picked_from_codes, _operands(node))))
 
 
-def _clamps_nothing(node: ir.Node, marks: Marks) -> bool:
+def _clamps_nothing(node: ir.Node, placeholders: Placeholders) -> bool:
     """Whether `node` is a ReLU or a Clip of codes whose whole range lies within its bounds."""
     if node.op_type not in ("Relu", "Clip") or (index := quantizer_of(node.inputs[0])) is None:
         return False
@@ -119,7 +119,7 @@ def _clamps_nothing(node: ir.Node, marks: Marks) -> bool:
         if value is not None:
             known = ir.convenience.get_const_tensor(value)
             bounds[end] = math.nan if known is None else known.numpy().item()
-    codes, scale, zero_point = marks[index]
+    codes, scale, zero_point = placeholders[index]
     # Allow for float32's error, as in 255 * (6 / 255).
     low, high = ((end - zero_point) * scale * (1 - 1e-6) for end in (codes.min, codes.max))
     return bounds[0] <= low and high <= bounds[1]
@@ -133,9 +133,9 @@ def _bypass(node: ir.Node) -> None:
         node.graph.remove(node, safe=True)
 
 
-def _carry_over(node: ir.Node, marks: Marks) -> None:
+def _carry_over(node: ir.Node, placeholders: Placeholders) -> None:
     """Values picked from one grid lie on it, so say so. A ReLU picks zero, which is on every grid."""
     indices = {quantizer_of(operand) for operand in _operands(node)}
-    if len(indices) == 1 and (index := indices.pop()) is not None and _fills_a_byte(marks, index):
+    if len(indices) == 1 and (index := indices.pop()) is not None and _fills_a_byte(placeholders, index):
         for output in node.outputs:
             quantize(output, index)

@@ -1,0 +1,280 @@
+"""An integer model on disk: bit-packed safetensors, and versioned JSON that says what they are."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from fnmatch import fnmatch
+from typing import Any, TypeVar, cast
+
+import safetensors.torch
+import torch
+from fsspec.core import url_to_fs
+from torch import Tensor, nn
+
+from qat_plugin.config.specs import QuantSpec, spec_from_data, spec_to_data
+from qat_plugin.config.targets import target_of
+from qat_plugin.deploy.ort import ENGINE, run_in_onnxruntime
+from qat_plugin.export import integrity
+from qat_plugin.export.files import write_atomically
+from qat_plugin.inference import kernels
+from qat_plugin.inference.assemble import Parts, assemble, child_name
+from qat_plugin.inference.integer_op import IntegerOp
+from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
+from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
+from qat_plugin.model import tree
+from qat_plugin.model.batchnorm import is_foldable
+from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layers.own_forward import may_be_unstored
+from qat_plugin.model.layout import WeightLayout
+from qat_plugin.training.install import evaluating
+from qat_plugin.training.snapshot_checks import check_version, damage_reported
+
+VERSION = 1
+DESCRIPTION, TENSORS = "model.json", "model.safetensors"
+# The description of tensors with this checksum, from before they arrive until `DESCRIPTION` is replaced too.
+_PENDING = DESCRIPTION + ".{:.16}.pending"
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
+    """Write a converted model into `directory`, which may be any path or URL that fsspec opens."""
+    if not tree.is_converted(model):
+        raise ValueError(
+            f"This {type(model).__name__} is not converted. Save convert(model), or qat.quantized_model."
+        )
+    check_free(directory)
+    tensors, aliases = {}, {}
+    seen: dict[int, str] = {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"The state_dict's entry {key!r} is no tensor, and a saved model holds nothing else."
+            )
+        if (first := seen.setdefault(id(tensor), key)) != key:
+            aliases[key] = first
+        else:
+            # safetensors refuses tensors that share memory.
+            shared = tensor.untyped_storage().nbytes() != tensor.nbytes
+            tensors[key] = tensor.detach().to("cpu", copy=shared).contiguous()
+    description = {**_describe(model), "aliases": aliases}
+    data = safetensors.torch.save(tensors, integrity.seal(description))
+    checksum = hashlib.sha256(data).hexdigest()
+    text = json.dumps({"version": VERSION, "sha256": checksum, **description}).encode()
+    for name, content in ((_PENDING.format(checksum), text), (TENSORS, data), (DESCRIPTION, text)):
+        write_atomically(os.path.join(directory, name), content)
+    files, root = url_to_fs(os.fspath(directory))
+    for path in _pending(files, root):
+        with suppress(FileNotFoundError):  # another rank may be saving the same
+            files.rm_file(path)
+
+
+def check_free(directory: str | os.PathLike[str]) -> None:
+    """Hugging Face models, among others, give their weights the same file name."""
+    files, root = url_to_fs(os.fspath(directory))
+    if (
+        files.exists(f"{root}/config.json")
+        and files.exists(f"{root}/{TENSORS}")
+        and not files.exists(f"{root}/{DESCRIPTION}")
+        and not _pending(files, root)
+    ):
+        raise FileExistsError(f"{os.fspath(directory)} holds another model's {TENSORS}. Name another folder.")
+
+
+def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
+    """Return the integer model saved in `directory`. `model` is a fresh float one, and is left as it is."""
+    tree.check_is_module(model)
+    if tree.is_prepared(model) or tree.is_converted(model):
+        raise ValueError(f"This {type(model).__name__} is quantized already; pass a fresh float one.")
+    description, stored, seal = _read(directory)
+    path = os.path.join(directory, DESCRIPTION)
+    edited = seal is not None and seal != integrity.seal(description)
+    try:
+        with damage_reported(path), evaluating(model), torch.inference_mode(False):
+            result = _build(model, description, stored)
+    except Exception as error:
+        if edited:
+            raise _edited(path, error) from error
+        raise
+    if edited:
+        raise _edited(path, "its checksum differs")
+    if seal is None:
+        try:
+            integrity.check_consistent(result, description, stored)
+        except ValueError as error:
+            raise _edited(path, error) from error
+    return cast(Model, run_in_onnxruntime(result) if description["engine"] == ENGINE else result)
+
+
+def _build(model: nn.Module, description: dict[str, Any], stored: dict[str, Tensor]) -> nn.Module:
+    tensors = stored | {key: stored[first] for key, first in description["aliases"].items()}
+    result = assemble(model, _Loader(model, description, tensors).parts())
+    expected = result.state_dict(keep_vars=True)
+    for key in {**expected, **tensors}:
+        saved, wanted = (tuple(side[key].shape) if key in side else "missing" for side in (tensors, expected))
+        if saved != wanted:
+            raise _misfit(f"the tensor {key!r} is {saved} in the file, and {wanted} in the model")
+    result.load_state_dict(tensors)
+    return result
+
+
+def _describe(model: nn.Module) -> dict[str, Any]:
+    names = tree.names_of(model)
+    specs: dict[QuantSpec, int] = {}
+
+    def index(spec: QuantSpec | None) -> int | None:
+        return None if spec is None else specs.setdefault(spec, len(specs))
+
+    attachments = {name: attached for name, _, attached in tree.attachments(model)}
+    layers = {
+        name: {
+            key: {
+                "shape": op.packed and op.packed.shape,
+                "weight": index(op.scheme.weight),
+                "input": index(op.scheme.activation),
+                "norm": names.get(op.norm),
+                "feeds_codes": op.feeds_codes,
+            }
+            for key, op in attached.ops.items()
+        }
+        for name, attached in attachments.items()
+        if attached.ops
+    }
+    return {
+        "engine": next(attached.engine for attached in attachments.values() if attached.engine),
+        "layers": layers,
+        "outputs": {name: index(it.output.spec) for name, it in attachments.items() if it.output},
+        "float": {name: it.float_reason for name, it in attachments.items() if it.float_reason},
+        "specs": [spec_to_data(spec) for spec in specs],
+    }
+
+
+def _read(
+    directory: str | os.PathLike[str],
+) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, str] | None]:
+    """The description, the tensors and their seal."""
+    files, root = url_to_fs(os.fspath(directory))
+
+    def content(name: str) -> bytes:
+        if not files.isfile(f"{root}/{name}"):
+            raise FileNotFoundError(
+                f"{os.fspath(directory)} holds no {name}. Name a folder that a fit or save_quantized wrote. "
+                "For a .ckpt file, use convert(load_checkpoint(model, path))."
+            )
+        return files.cat_file(f"{root}/{name}")
+
+    if not files.isfile(f"{root}/{TENSORS}"):
+        content(DESCRIPTION)  # the one to name if both are missing
+    data = content(TENSORS)
+    checksum = hashlib.sha256(data).hexdigest()
+    name = pending if files.isfile(f"{root}/{(pending := _PENDING.format(checksum))}") else DESCRIPTION
+    try:
+        description = json.loads(content(name))
+    except ValueError as error:
+        raise ValueError(
+            f"{root}/{name} is truncated or damaged ({error}). Restore it from a copy."
+        ) from error
+    check_version(description, VERSION, f"saved model in {root}")
+    if checksum != description.get("sha256"):
+        raise ValueError(
+            f"{root}/{TENSORS} is truncated, damaged or from another save: its checksum is not the one in "
+            f"{DESCRIPTION}. Copy both files again."
+        )
+    with torch.inference_mode(False):
+        return description, safetensors.torch.load(data), integrity.seal_in(data)
+
+
+def _pending(files: Any, root: str) -> list[str]:
+    paths = files.ls(root, detail=False)
+    return [path for path in paths if fnmatch(path.rpartition("/")[2], _PENDING.format("*"))]
+
+
+class _Loader:
+    """Builds each part from the model's own shapes, and takes from the file only tensors that fit them."""
+
+    def __init__(self, model: nn.Module, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.modules, self.description, self.tensors = tree.named_modules(model), description, tensors
+        self.specs = [spec_from_data(data) for data in description["specs"]]
+        engine = target_of(description["engine"]).engine
+        self.engine = "reference" if engine == ENGINE else engine
+        kernels.resolve_engine(self.engine)
+
+    def parts(self) -> Parts:
+        parts = Parts(
+            self.engine,
+            float_reasons={n: r for n, r in self.description["float"].items() if n in self.modules},
+        )
+        for name, entries in self.description["layers"].items():
+            layer = self._module(name)
+            kind = kind_of(layer)
+            layouts = {layout.key: layout for layout in kind.layouts(layer)} if kind else {}
+            layouts = {
+                key: it for key, it in layouts.items() if key in entries or not may_be_unstored(kind, it)
+            }
+            if layouts.keys() != entries.keys():
+                raise _misfit(
+                    f"{name!r} is a quantized layer in the file, and a {type(layer).__name__} in the model"
+                )
+            for key in layouts:  # in the layer's order, as an editor may have sorted the file's keys
+                entry = entries[key]
+                op = parts.ops.setdefault(name, {})[key] = self._op(name, layer, layouts[key], entry)
+                if (norm := entry["norm"]) is not None:
+                    if not is_foldable(self._module(norm)):
+                        raise _misfit(f"{norm!r} is a BatchNorm in the file, and not in the model")
+                    shapes = dict.fromkeys(("gain", "shift"), layouts[key].shape(layer)[:1])
+                    op.fold(parts.norms.setdefault(norm, FoldedNorm(self._take(norm, shapes))))
+        for name, index in self.description["outputs"].items():
+            self._module(name)
+            qparams = self._take(name, {OutputQuantizer.BUFFER: (2,)})[OutputQuantizer.BUFFER]
+            parts.outputs[name] = (self.specs[index], qparams)
+        return parts
+
+    def _op(self, name: str, layer: nn.Module, layout: WeightLayout, entry: dict[str, Any]) -> IntegerOp:
+        shape, prefix = layout.shape(layer), f"{name}.{child_name(layout.key)}"
+        packed = input = None
+        if entry["weight"] is not None:
+            if tuple(entry["shape"]) != shape:
+                raise _misfit(
+                    f"the weight of {name!r} is {tuple(entry['shape'])} in the file, and {shape} in the model"
+                )
+            spec = self.specs[entry["weight"]]
+            packed = PackedWeight(
+                spec, shape, self._take(f"{prefix}.packed", PackedWeight.shapes(spec, shape))
+            )
+        if entry["input"] is not None:
+            spec = self.specs[entry["input"]]
+            shapes = FrozenQuantizer.shapes(spec, shape[1] * layout.groups)
+            input = FrozenQuantizer(spec, layout.input_axis or -1, self._take(f"{prefix}.input", shapes))
+        dtype = getattr(layer, layout.weight).dtype
+        op_name = tree.op_name(name, layout.key)
+        return IntegerOp(
+            op_name, layout, packed, input, engine=self.engine, dtype=dtype, feeds_codes=entry["feeds_codes"]
+        )
+
+    def _module(self, name: str) -> nn.Module:
+        if name not in self.modules:
+            raise _misfit(f"the file has a module {name!r} that the model lacks")
+        return self.modules[name]
+
+    def _take(self, prefix: str, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        taken = {key: self.tensors[f"{prefix}.{key}".lstrip(".")] for key in shapes}
+        for key, shape in shapes.items():
+            if taken[key].shape != shape:
+                raise _misfit(
+                    f"'{prefix}.{key}' is {tuple(taken[key].shape)} in the file, and {shape} in the model"
+                )
+        return taken
+
+
+def _edited(path: str, sign: object) -> ValueError:
+    return ValueError(
+        f"{path} has been edited, and no longer describes the tensors beside it ({sign}). Restore it from a "
+        "copy. For another scheme or engine, convert the trained model again."
+    )
+
+
+def _misfit(difference: str) -> ValueError:
+    return ValueError(
+        f"The saved model does not fit this one: {difference}. Pass the model that was trained."
+    )

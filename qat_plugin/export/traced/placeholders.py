@@ -1,0 +1,88 @@
+"""Placeholders in a traced graph, and what each stands for.
+
+Torch's exporter sees only these opaque nodes, so it cannot fold or retype a quantized tensor, and no weight
+is unpacked while tracing. `lowering` replaces them by QuantizeLinear and DequantizeLinear afterwards.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat_plugin.numerics.formats import Format, get_format
+from qat_plugin.numerics.tiling import Tiling
+
+DOMAIN = "qat_plugin"
+
+
+class Static(NamedTuple):
+    """An activation's quantizer with one fixed scale. Marked as `Static(x)`."""
+
+    codes: Format
+    scale: float
+    zero_point: int
+
+
+class Tiled(NamedTuple):
+    """An activation's quantizer whose qparams are tensors of the graph: `Tiled(x, scale, zero_point)`."""
+
+    codes: Format
+    tiling: Tiling
+
+
+class Stored(NamedTuple):
+    """A weight or a bias in codes. Marked as `Stored()`, or as `Rows(indices)` to read some of its rows."""
+
+    name: str
+    container: str  # ONNX's type in lower case
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    tiling: Tiling
+    scale_format: str = "float32"
+    widen: bool = False  # cast to int8 in the graph
+
+    def transposed(self) -> "Stored":
+        """With its first two axes swapped."""
+        axis, block_size = self.tiling.axis, self.tiling.block_size
+        scale, zero_point = self.scale, self.zero_point
+        if block_size:
+            scale, zero_point = scale.T, None if zero_point is None else zero_point.T
+        tiling = Tiling(None if axis is None else 1 - axis, block_size)
+        return self._replace(
+            codes=self.codes.transpose(0, 1), scale=scale, zero_point=zero_point, tiling=tiling
+        )
+
+
+@dataclass
+class Placeholders:
+    """What the placeholders of one graph refer to, by index. A `Stored` is made only if the graph uses it."""
+
+    whole_bytes: bool = False  # widen narrow integers to 8 bits, the only width that integer kernels take
+    entries: list[Static | Tiled | Callable[[], Stored]] = field(default_factory=list)
+
+    def add(self, entry: Static | Tiled | Callable[[], Stored]) -> int:
+        """Equal quantizers get one index, which is how points that share one are recognized."""
+        if callable(entry) or entry not in self.entries:
+            self.entries.append(entry)
+            return len(self.entries) - 1
+        return self.entries.index(entry)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.entries[index]
+
+
+def container(fmt: Format, *, whole_bytes: bool = False) -> Format:
+    """The narrowest of ONNX's types that holds a format."""
+    if fmt.is_float:
+        return get_format(fmt.name)
+    bits = next(bits for bits in ((8, 16) if whole_bytes else (2, 4, 8, 16)) if bits >= fmt.bits)
+    return get_format(f"{'int' if fmt.signed else 'uint'}{bits}")
+
+
+def placeholder(kind: str, index: int, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::{kind}", inputs, {"index": index}, dtype=torch.float32, shape=shape, version=1
+    )

@@ -1,0 +1,136 @@
+"""From a fake-quantized model to the integer one."""
+
+import warnings
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.targets import target_of
+from qat_plugin.inference import kernels
+from qat_plugin.inference.assemble import Parts, assemble, refresh_weights
+from qat_plugin.inference.integer_op import IntegerOp
+from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
+from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
+from qat_plugin.model import tree
+from qat_plugin.model.batchnorm import norm_affine
+from qat_plugin.model.state import ModelState
+from qat_plugin.training.after_prepare import changes
+from qat_plugin.training.after_prepare.first_call import stand_in_for_first_call
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.install import evaluating
+from qat_plugin.training.placement import points
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Qparams
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(model: Model, *, engine: str | None = None) -> Model:
+    """Return a copy of a prepared model that runs on integer kernels: float in, float out, on the CPU.
+
+    Args:
+        engine: Where to run it. By default, the engine that it was prepared for.
+    """
+    state: ModelState = tree.state_of(model)
+    target = state.target if engine is None else target_of(engine)
+    kernels.resolve_engine(target.engine)
+    for _, _, op in tree.weight_ops(model, with_copies=True):
+        target.check(op.scheme)
+    if not state.observed_steps and not all(point.quantizer.ready for _, point in points(model)):
+        raise ValueError(
+            "The model's activations have no ranges yet. Call calibrate(model, batches), or fit it with "
+            "QATCallback, before convert."
+        )
+    with evaluating(model), torch.inference_mode(False), torch.no_grad():
+        changes.check_layers(model)
+        stand_in_for_first_call(model)
+        return cast(Model, assemble(model, _parts(model, target.engine)))
+
+
+def _parts(model: nn.Module, engine: str) -> Parts:
+    parts = Parts(engine)
+    names = tree.names_of(model)
+    ties: dict[Any, PackedWeight] = {}
+    for module in model.modules():
+        refresh_weights(module)
+    if added := changes.added_layers(model):
+        warnings.warn(changes.describe_added(added), stacklevel=4)
+        parts.float_reasons = dict.fromkeys(added, "it came into the model after prepare")
+    unquantized = _unquantized_copies(model)
+    for name, layer, attached in tree.attachments(model, with_copies=True):
+        if layer in unquantized:
+            if attached.ops or attached.float_reason:
+                parts.float_reasons[name] = "it is in a copy from before fake quantization began"
+            continue
+        if attached.float_reason is not None:
+            parts.float_reasons[name] = attached.float_reason
+        if attached.output is not None and (qparams := _qparams(attached.output.quantizer)):
+            parts.outputs[name] = (attached.output.quantizer.spec, OutputQuantizer.encode(*qparams))
+        for key, op in attached.ops.items():
+            integer = parts.ops.setdefault(name, {})[key] = IntegerOp(
+                tree.op_name(name, key),
+                op.layout,
+                _packed(layer, op, ties),
+                _input(op),
+                engine=engine,
+                dtype=getattr(layer, op.layout.weight).dtype,
+                feeds_codes=op.feeds_codes,
+            )
+            if op.norm is not None:
+                gain, shift = (tensor.cpu() for tensor in norm_affine(op.norm))
+                norm = FoldedNorm({"gain": gain, "shift": shift})
+                if op.norm in names:
+                    integer.fold(parts.norms.setdefault(names[op.norm], norm))
+                elif op.trains_folded:
+                    raise ValueError(
+                        f"{op.name} was trained with its BatchNorm; convert a module that holds both."
+                    )
+    return parts
+
+
+def _unquantized_copies(model: nn.Module) -> set[nn.Module]:
+    """The modules of the copies that compute in float, such as a frozen teacher."""
+    modules: set[nn.Module] = set()
+    for name, copy in tree.copies(model).items():
+        state: ModelState = tree.state_of(copy)
+        if not state.quantize:
+            modules.update(copy.modules())
+        elif not state.observed_steps and not all(point.quantizer.ready for _, point in points(copy)):
+            warnings.warn(
+                f"{name!r} was copied before there were ranges, so its activations stay float. Copy it "
+                "after calibrate, or calibrate it too.",
+                stacklevel=5,
+            )
+    return modules
+
+
+def _packed(layer: Any, op: FakeQuantOp, ties: dict[Any, PackedWeight]) -> PackedWeight | None:
+    if op.scheme.weight is None:
+        return None
+    if not _is_finite(op.weight_source(layer)):
+        raise ValueError(
+            f"The weight of {op.name} holds inf or NaN. Training diverged; convert an earlier checkpoint."
+        )
+    packed = PackedWeight.encode(op.scheme.weight, op.shape, *op.weight_codes(layer))
+    if (parameter := layer._parameters.get(op.layout.weight)) is None:
+        return packed
+    # Tied weights that came out the same are stored once.
+    twin = ties.setdefault((parameter, op.layout.rows, op.scheme.weight, op.shape), packed)
+    same = twin is packed or all(map(torch.equal, twin.buffers(), packed.buffers()))
+    return twin if same else packed
+
+
+def _is_finite(weight: Tensor) -> bool:
+    """By its extremes, which need no memory and, unlike a sum, cannot overflow."""
+    return weight.numel() == 0 or bool(torch.stack(weight.aminmax()).isfinite().all())
+
+
+def _input(op: FakeQuantOp) -> FrozenQuantizer | None:
+    if op.input is None or not op.input.quantizer.ready:
+        return None
+    assert op.layout.input_axis is not None
+    return FrozenQuantizer.encode(op.input.quantizer.spec, op.layout.input_axis, _qparams(op.input.quantizer))
+
+
+def _qparams(quantizer: ActivationQuantizer) -> Qparams | None:
+    return None if quantizer.scale is None else quantizer.qparams(quantizer.scale)

@@ -1,0 +1,234 @@
+"""One weight of a converted layer, and the choice of what computes its product."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat_plugin.config.specs import Scheme
+from qat_plugin.config.targets import exchanges_codes
+from qat_plugin.inference import kernels, strides, under_tracers
+from qat_plugin.inference.float_input import UnpackingLinear, select_linear
+from qat_plugin.inference.kernel_cache import KernelCache
+from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Kernel
+from qat_plugin.inference.modules import FoldedNorm
+from qat_plugin.inference.scope import hand_on
+from qat_plugin.inference.stored import Frozen, FrozenQuantizer, PackedWeight
+from qat_plugin.inference.strides import Geometry
+from qat_plugin.inference.tensor import IntegerTensor, geometry_of, value_of
+from qat_plugin.inference.values import LayerOutput
+from qat_plugin.model.batchnorm import BIAS_LIMIT, fold_bias, rounded_bias
+from qat_plugin.model.layout import WeightLayout
+from qat_plugin.numerics import products
+from qat_plugin.numerics.interception import is_transformed
+from qat_plugin.numerics.scales import MIN_SCALE
+
+
+class IntegerOp(Frozen):
+    """The converted twin of `FakeQuantOp`. Codes and scales are its state; packed kernels are a cache."""
+
+    channels_last = False  # how the float weight was stored, which a convolution's output follows
+
+    def __init__(
+        self,
+        name: str,
+        layout: WeightLayout,
+        packed: PackedWeight | None,
+        input: FrozenQuantizer | None,
+        *,
+        engine: str,
+        dtype: torch.dtype,
+        feeds_codes: bool,
+    ) -> None:
+        super().__init__({})
+        self.name, self.layout, self.packed, self.input = name, layout, packed, input
+        self.engine, self.dtype, self.feeds_codes = engine, dtype, feeds_codes
+        self.scheme = Scheme(packed.spec if packed else None, input.spec if input else None)
+        self.exchanges_codes = layout.product is not None and exchanges_codes(self.scheme)
+        self.norm: FoldedNorm | None = None
+
+    def fold(self, norm: FoldedNorm) -> None:
+        vars(self)["norm"] = norm  # it keeps its own place among the model's modules
+
+    def __call__(self, layer: Any, x: Tensor) -> Tensor:
+        if is_transformed():
+            return under_tracers.product(self, layer, x)
+        if not (self.exchanges_codes and (isinstance(x, IntegerTensor) or x.is_cpu)):
+            return self._in_float(layer, x.to_float() if isinstance(x, IntegerTensor) else x)
+        geometry, cache = geometry_of(x), self._kernel_cache(layer)
+        last = cache.derived.get("last input")
+        if last is None or last[0] != geometry:
+            last = cache.derived["last input"] = geometry, *self._expect(geometry)
+        _, grid, output = last
+        value = LayerOutput(self, cache, value_of(x).codes(grid), geometry.shape, False)
+        if not self.feeds_codes and self.norm is None and isinstance(self.layout.product, products.Linear):
+            return output.holding(value.real())
+        result = IntegerTensor.of(value, output)
+        return hand_on(result) if self.norm is None else result
+
+    def run(self, compute: Callable[[], Any], x: Any) -> Any:
+        return compute()
+
+    def quantize_input(self, x: Tensor) -> Tensor:
+        return x if self.input is None else self.input(x.to_float() if isinstance(x, IntegerTensor) else x)
+
+    def weight(self, layer: Any) -> Tensor:
+        """The weight in float, laid out as [out, in, ...]. It is made anew each time, and not kept."""
+        if self.packed is None:
+            return self.layout.standardize(layer.read_weight(self.layout))
+        weight = self.packed.real()
+        if self.holds_gain:
+            weight = (weight / self._gain(weight.ndim)).nan_to_num(0, 0, 0)
+        if self.channels_last:
+            stored = self.layout.as_stored(weight).clone(
+                memory_format=strides.weight_format(weight.ndim, True)
+            )
+            weight = self.layout.standardize(stored)
+        return weight.to(self.dtype)
+
+    def rows(self, layer: Any, indices: Tensor) -> Tensor:
+        assert self.packed is not None
+        rows = self.packed.rows(indices.reshape(-1))
+        return rows.to(self.dtype).view(*indices.shape, self.packed.shape[1])
+
+    @property
+    def holds_gain(self) -> bool:
+        """Whether the codes were trained with BatchNorm's gain in them, as per-tensor ones are."""
+        return self.norm is not None and self.packed is not None and self.packed.spec.granularity == "tensor"
+
+    def folds(self, norm: FoldedNorm, ndim: int, cache: KernelCache | None = None) -> bool:
+        if norm is not self.norm or self.layout.input_axis != 1 - ndim:
+            return False
+        known = {} if cache is None else cache.derived
+        if "folds" not in known:
+            assert self.packed is not None
+            # A negative gain negates its channel's codes, and int8 has no 128.
+            negated = self.packed.centered()[norm.gain < 0]
+            known["folds"] = self.holds_gain or not bool((negated == -128).any())
+        return known["folds"]
+
+    def kernel_for(
+        self, cache: KernelCache, shape: tuple[int, ...], folded: bool, output: Grid | None
+    ) -> Callable[[Tensor], Tensor]:
+        """The integer kernel for codes of this shape, packed on first use."""
+        unbatched = -len(shape) == self.layout.input_axis != -1
+        key = (folded, output and output[:2])
+        if (kernel := cache.derived.get(key)) is None:
+            batched = (1, *shape) if unbatched else shape
+            kernel = cache.derived[key] = self._pack(cache.bias, folded, output, batched)
+            if not kernel.integer and self.engine != "reference":
+                warnings.warn(
+                    f"{self.name} runs as {kernel.name} on the engine {self.engine!r}.", stacklevel=2
+                )
+        return (lambda codes: kernel(codes[None])[0]) if unbatched else kernel
+
+    def product(self, layer: Any, folded: bool) -> IntegerProduct:
+        """The int8 weight and int32 bias, with BatchNorm folded in if asked."""
+        return self._product(self.layout.read_bias(layer), folded)
+
+    def _product(self, bias: Tensor | None, folded: bool) -> IntegerProduct:
+        assert self.packed is not None and self.input is not None and self.layout.product is not None
+        codes, grid = self.packed.centered(), self.input.grid
+        scale = self.packed.qparams()[0].expand(len(codes))
+        if self.norm is not None and folded != self.holds_gain:
+            scale = scale * self.norm.gain if folded else (scale / self.norm.gain).nan_to_num(0, 0, 0)
+        if self.norm is not None and folded:
+            bias = fold_bias(bias, self.norm.gain, self.norm.shift)
+            scale = scale * (self.norm.gain != 0)  # training cannot round the bias of a channel without gain
+        bias = torch.zeros_like(scale) if bias is None else bias.detach().float()
+        # A nearly dead channel's bias would overflow int32, so it gets a coarser scale and smaller codes.
+        coarse = torch.maximum(scale.abs(), bias.abs() / grid.scale / BIAS_LIMIT).clamp(min=MIN_SCALE)
+        if not torch.equal(coarse, scale):
+            codes = (codes * (scale / coarse).view(-1, *[1] * (codes.ndim - 1))).round_().to(torch.int8)
+        steps = (bias / (grid.scale * coarse)).round().clamp(-BIAS_LIMIT, BIAS_LIMIT)
+        return IntegerProduct(self.layout.product, codes, coarse, steps.int(), grid)
+
+    def kernel(self, layer: Any) -> tuple[str, bool]:
+        """Name what computes this product, and say whether it multiplies integers."""
+        if self.exchanges_codes:
+            assert self.packed is not None and self.input is not None
+            cache = self._kernel_cache(layer)
+            used = [kernel for key, kernel in cache.derived.items() if isinstance(key, tuple)]
+            if not used:
+                shape = (1, self.packed.shape[1] * self.layout.groups, *[64] * (len(self.packed.shape) - 2))
+                folded = self.norm is not None and self.folds(self.norm, len(shape))
+                used = [self._pack(cache.bias, folded, Grid(1.0, 0) if self.feeds_codes else None, shape)]
+            return ", ".join(dict.fromkeys(k.name for k in used)), all(k.integer for k in used)
+        if (linear := self._linear(layer)) is not None:
+            return linear.name, linear.integer
+        return "float" if self.packed is None else UnpackingLinear.name, False
+
+    def _in_float(self, layer: Any, x: Tensor) -> Tensor:
+        """The product for every input that does not arrive as static uint8 codes."""
+        assert self.layout.product is not None
+        bias = self.layout.read_bias(layer)
+        if self.exchanges_codes:
+            bias = self._off_cpu_bias(bias, x)
+        elif (linear := self._linear(layer)) is not None:
+            return linear(x, bias)
+        return self.layout.product(self.quantize_input(x), self.weight(layer), bias)
+
+    def _off_cpu_bias(self, bias: Tensor | None, x: Tensor) -> Tensor | None:
+        assert self.packed is not None and self.input is not None
+        warnings.warn(
+            f"Integer kernels run on the CPU; on {x.device.type} the model computes in float.", stacklevel=2
+        )
+        affine = None if self.norm is None else (self.norm.gain, self.norm.shift)
+        step = self.input.qparams(x)[0] * self.packed.qparams()[0]
+        return rounded_bias(bias, step, affine, self.holds_gain, self.dtype)
+
+    def _kernel_cache(self, layer: Any) -> KernelCache:
+        """What holds the packed kernels. It is new if a tensor that they were packed from has changed."""
+        name, bias = self.layout.bias, None
+        if name is not None and self.exchanges_codes:  # other products read the bias at each call
+            bias = layer._parameters[name] if name in layer._parameters else getattr(layer, name)
+        tensors: list[Any] = [] if bias is None else [bias]
+        for part in (*self._modules.values(), self.norm):
+            if part is not None:
+                tensors += part._buffers.values()
+        cache = self.cache.get("snapshot")
+        if cache is None or not cache.matches(tensors):
+            assert self.packed is not None
+            length = self.packed.shape[0] if bias is None else len(bias)
+            cache = self.cache["snapshot"] = KernelCache(tensors, length, self.layout.read_bias(layer))
+        return cache
+
+    def _linear(self, layer: Any) -> UnpackingLinear | None:
+        if (
+            not isinstance(self.layout.product, products.Linear)
+            or (packed := self.packed) is None
+            or self.holds_gain
+        ):
+            return None
+        derived = self._kernel_cache(layer).derived
+        if "linear" not in derived:
+            derived["linear"] = select_linear(self.engine, packed, self.input)
+        return derived["linear"]
+
+    def _pack(self, bias: Tensor | None, folded: bool, output: Grid | None, shape: tuple[int, ...]) -> Kernel:
+        return kernels.select_kernel(
+            self.engine, self._product(bias, folded), output and Grid(*output[:2]), shape
+        )
+
+    def _gain(self, ndim: int) -> Tensor:
+        assert self.norm is not None
+        return self.norm.gain.view(-1, *[1] * (ndim - 1))
+
+    def _expect(self, geometry: Geometry) -> tuple[Grid, Geometry]:
+        """The grid that such an input must be on, and the output's layout."""
+        assert self.packed is not None and self.input is not None and self.layout.product is not None
+        axis, channels = self.layout.input_axis or -1, self.packed.shape[1] * self.layout.groups
+        shape = geometry.shape
+        if len(shape) < -axis or shape[axis] != channels or (axis < -1 and len(shape) > 1 - axis):
+            raise RuntimeError(
+                f"{self.name} takes {channels} channels on axis {axis}, but got the shape {shape}."
+            )
+        output = strides.after_product(
+            geometry, self.layout.product, tuple(self.packed.shape), self.channels_last
+        )
+        return self.input.grid, output
+
+    def extra_repr(self) -> str:
+        return f"engine={self.engine}"

@@ -1,0 +1,40 @@
+"""Noticing that the tensors behind a packed kernel have been edited or replaced."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class KernelCache:
+    """A weight op's tensors at one time, and what has been derived from them.
+
+    A write through `.data` leaves no trace but the values, so those are compared: the first `length` of each
+    tensor. Comparing a whole weight would take as long as its product, so longer ones go by version too.
+    """
+
+    def __init__(self, tensors: list[Tensor], length: int, bias: Tensor | None) -> None:
+        self.bias = None if bias is None else bias.detach().clone()  # for products that are still waiting
+        self.derived: dict[Any, Any] = {}
+        self._held = [tensor.detach() for tensor in tensors]  # so that no other tensor gets their addresses
+        self._addresses = [tensor.data_ptr() for tensor in tensors]
+        self._memory = [_memory(it, length) for it in self._held if it.is_cpu and it.numel()]
+        self._bytes = b"".join(self._memory)
+        self._versions = [
+            (it, it._version) for it in tensors if it.numel() > length and not it.is_inference()
+        ]
+
+    def matches(self, tensors: list[Tensor]) -> bool:
+        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
+            return False
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                return False
+        return b"".join(self._memory) == self._bytes
+
+
+def _memory(x: Tensor, length: int) -> memoryview:
+    """The live bytes of the first `length` values, with any gaps between them."""
+    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    count = span if x.numel() <= length else min(span, length)
+    return x.as_strided((count,), (1,)).view(torch.uint8).numpy().data

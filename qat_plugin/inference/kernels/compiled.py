@@ -1,0 +1,83 @@
+"""Calls into `codes.c`. Each returns None where that cannot take its tensors, or could not be built."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qat_plugin.inference.kernels.interface import Grid
+from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.interception import is_plain
+from qat_plugin.numerics.native import build
+from qat_plugin.numerics.scales import MIN_SCALE
+
+_SIGNATURES = {
+    "quantize": "ppnfiiii",
+    "quantize_images": "ppnnfiiii",
+    "add": "pppnfififiiii",
+    "quantize_rows": "ppppnniiifi",
+    "rescale_rows": "pppppnni",
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    return build(Path(__file__).with_name("codes.c"), _SIGNATURES)
+
+
+def quantize(x: Tensor, grid: Grid) -> Tensor | None:
+    if (kernels := _kernels_for(x, torch.float32)) is None:
+        return None
+    threads = torch.get_num_threads()
+    if x.ndim == 4 and x.shape[1] == 3 and x.is_contiguous():
+        y = torch.empty_like(x, dtype=torch.uint8, memory_format=torch.channels_last)
+        kernels.quantize_images(
+            x.data_ptr(), y.data_ptr(), x.numel(), x.shape[2] * x.shape[3], *grid, threads
+        )
+    else:
+        y = torch.empty_like(x, dtype=torch.uint8)
+        kernels.quantize(x.data_ptr(), y.data_ptr(), x.numel(), *grid, threads)
+    return y
+
+
+def add(a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tensor | None:
+    alike = (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype) and is_plain(b)
+    if (kernels := _kernels_for(a, torch.uint8)) is None or not alike:
+        return None
+    y = torch.empty_like(a)
+    grids = (*a_grid[:2], *b_grid[:2], *output)
+    kernels.add(a.data_ptr(), b.data_ptr(), y.data_ptr(), a.numel(), *grids, torch.get_num_threads())
+    return y
+
+
+def quantize_rows(x: Tensor, fmt: Format, offset: int) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Affine codes plus `offset` for a matrix, with each row's scale and zero point."""
+    if (kernels := _kernels_for(x, torch.float32)) is None or not x.is_contiguous():
+        return None
+    results = torch.empty_like(x, dtype=torch.uint8), x.new_empty(len(x), 1), x.new_empty(len(x), 1)
+    pointers = (tensor.data_ptr() for tensor in (x, *results))
+    limits = int(fmt.min), int(fmt.max), offset, MIN_SCALE
+    kernels.quantize_rows(*pointers, x.numel(), x.shape[1], *limits, torch.get_num_threads())
+    return results
+
+
+def rescale_rows_(
+    y: Tensor, scales: Tensor, zero_points: Tensor, weight_sums: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    tensors = [y, scales, zero_points, weight_sums, *([] if bias is None else [bias])]
+    plain = all(is_plain(it) and it.is_contiguous() and it.dtype == torch.float32 for it in tensors)
+    fits = bias is None or bias.shape == y.shape[1:]  # the user may have replaced it
+    if (kernels := _kernels_for(y, torch.float32)) is None or not (plain and fits):
+        return None
+    pointers = [*(tensor.data_ptr() for tensor in tensors), None][:5]
+    kernels.rescale_rows(*pointers, y.numel(), y.shape[1], torch.get_num_threads())
+    return y
+
+
+def _kernels_for(x: Tensor, dtype: torch.dtype) -> ctypes.CDLL | None:
+    if not is_plain(x) or x.dtype != dtype:
+        return None
+    dense = x.is_contiguous() or (x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last))
+    return library() if dense and x.numel() else None

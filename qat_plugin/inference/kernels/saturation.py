@@ -1,0 +1,39 @@
+"""Finds out whether a backend adds pairs of products in 16 bits, which 2 * 255 * 127 overflows.
+
+x86 CPUs without VNNI do. Grouped and depthwise convolutions have kernels of their own, which may differ.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+
+from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Kernel, Shape
+from qat_plugin.inference.kernels.reference import ReferenceKernel
+from qat_plugin.numerics.products import Conv, Linear
+
+Family = Literal["linear", "dense", "grouped", "depthwise"]
+
+_CHANNELS = 32
+_GROUPS = {"dense": 1, "grouped": 8, "depthwise": _CHANNELS}
+
+
+def family(product: IntegerProduct) -> Family:
+    if isinstance(product.op, Linear):
+        return "linear"
+    if product.op.groups == 1:
+        return "dense"
+    return "depthwise" if product.weight.shape[1] == 1 else "grouped"
+
+
+def probe(pack: Callable[[Grid, IntegerProduct, Shape], Kernel], family: Family) -> bool:
+    """Whether the kernel that `pack` makes goes wrong on the largest codes times the largest weights."""
+    op = Linear() if family == "linear" else Conv((1, 1), (1, 1), (1, 1), _GROUPS[family])
+    row = (_CHANNELS // op.groups, 3, 3) if isinstance(op, Conv) else (_CHANNELS,)
+    shape = (1, _CHANNELS, 8, 8) if isinstance(op, Conv) else (8, _CHANNELS)
+    weight = torch.full((_CHANNELS, *row), 127, dtype=torch.int8, device="cpu")
+    ones = weight.new_ones(_CHANNELS)
+    product = IntegerProduct(op, weight, ones.float(), ones.int(), Grid(1.0, 0))
+    codes, output = weight.new_full(shape, 255, dtype=torch.uint8), Grid(127.0 * weight[0].numel(), 0)
+    error = pack(output, product, shape)(codes).int() - ReferenceKernel(product, output)(codes)
+    return bool(error.abs().max() > 1)

@@ -1,0 +1,89 @@
+"""Linear layers with integer weights and a float input of a few rows, as in decoding.
+
+Torch's other ops for this, the int4 one in float16 and `_dyn_quant_matmul_4bit`, are over ten times slower
+than float on AVX2.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from qat_plugin.inference.kernels import quint8
+
+
+class WeightKernel(Protocol):
+    """A weight packed for one kernel, with no float copy. Safe to call from several threads."""
+
+    name: str
+    max_rows: int  # with more input rows, it is faster to dequantize the weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Map float32 [rows, in] to float32 [rows, out], without a bias."""
+        ...
+
+
+class Int4Kernel:
+    """Two weights to a byte. Inputs, scales and outputs are rounded to bfloat16: about 50 dB SQNR."""
+
+    name = "int4 weights (bfloat16)"
+    max_rows = 32
+
+    @staticmethod
+    def fits(codes: Tensor, block_size: int) -> bool:
+        vectorized = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        return vectorized and len(codes) % 16 == 0 and block_size % 32 == 0
+
+    def __init__(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None, block_size: int) -> None:
+        # The op computes (nibble - 8) * scale + offset, and knows only these block sizes.
+        self._block_size = next(size for size in (256, 128, 64, 32) if block_size % size == 0)
+        shift = 8 if codes.min() < 0 else 0
+        nibbles = codes.to(torch.int32, memory_format=torch.contiguous_format).add_(shift)
+        self._packed = torch._convert_weight_to_int4pack_for_cpu(nibbles, 1)
+        offset = (8 - shift - (0 if zero_point is None else zero_point.float())) * scale
+        pairs = torch.stack([scale.T, offset.T], -1).bfloat16()
+        self._pairs = pairs.repeat_interleave(block_size // self._block_size, 0).contiguous()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.bfloat16().contiguous()
+        return torch._weight_int4pack_mm_for_cpu(x, self._packed, self._block_size, self._pairs).float()
+
+
+class ByteKernel:
+    """One weight to a byte, computed in float32.
+
+    `x @ weight.T` is a sum of the rows of `weight.T`, each times one input. That is what an embedding
+    bag computes, and fbgemm has a fast one for bytes. A bag for each block lets each have its scales.
+    """
+
+    name = "int8 weights (float32)"
+    max_rows = 8
+
+    def __init__(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None, block_size: int) -> None:
+        width, lowest = codes.shape[1], int(codes.min())
+        row_end = scale.new_tensor([1.0, lowest]).view(torch.uint8).expand(width, -1)
+        self._table = torch.cat([(codes.T - lowest).view(torch.uint8), row_end], 1).contiguous()
+        self._scale = scale.T.contiguous()
+        self._offset = None if zero_point is None else (zero_point * scale).T.contiguous()
+        # Threads share out the bags, so a single block is cut into several.
+        bag_size = 64 if block_size == width else block_size
+        indices = torch.arange(width, dtype=torch.int32, device=codes.device)
+        self._indices, self._starts = indices, indices[::bag_size].contiguous()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        (rows, width), indices, starts = x.shape, self._indices, self._starts
+        if width != len(indices):
+            raise ValueError(
+                f"Expected an input with {len(indices)} features, got the shape {tuple(x.shape)}."
+            )
+        if rows == 0:
+            return x.new_empty(0, self._scale.shape[1])
+        if rows > 1:
+            row_starts = torch.arange(0, rows * width, width, dtype=torch.int32, device=x.device)
+            indices, starts = indices.repeat(rows), (row_starts[:, None] + starts).flatten()
+        x = x.detach().contiguous()
+        sums = quint8.sum_rows(self._table, indices, starts, x.view(-1))
+        y = sums.view(rows, len(self._starts), -1).mul_(self._scale).sum(1)
+        if self._offset is None:
+            return y
+        return y.addmm_(x.view(rows, len(self._offset), -1).sum(2), self._offset, alpha=-1)

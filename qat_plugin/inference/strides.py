@@ -1,0 +1,83 @@
+"""The strides that the fake-quantized model's tensors have, which decide what `view` and `reshape` do.
+
+Kernels leave their results in a layout of their own, so these are worked out apart from the values.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from qat_plugin.numerics import products
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(x: Tensor) -> "Geometry":
+        return Geometry(tuple(x.shape), x.stride(), x.dtype)
+
+    @staticmethod
+    def dense(shape: tuple[int, ...], dtype: torch.dtype, format: torch.memory_format) -> "Geometry":
+        return Geometry.of(torch.empty(shape, dtype=dtype, device="meta", memory_format=format))
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+
+    def holding(self, x: Tensor) -> Tensor:
+        """The values of `x` in this layout, copied if need be."""
+        fits = x.stride() == self.strides and x.dtype == self.dtype and not x.storage_offset()
+        return x if fits else self.empty().copy_(x)
+
+
+@lru_cache(maxsize=4096)
+def after_quantizer(x: Geometry) -> Geometry:
+    return Geometry.of(torch.empty_like(x.empty()))
+
+
+@lru_cache(maxsize=4096)
+def after_norm(x: Geometry) -> Geometry:
+    return Geometry.dense(x.shape, x.dtype, norm_format(x.empty()))
+
+
+def norm_format(x: Tensor) -> torch.memory_format:
+    """The memory format of BatchNorm's output."""
+    return torch.contiguous_format if x.is_contiguous() else suggest_memory_format(x)
+
+
+@lru_cache(maxsize=4096)
+def after_product(x: Geometry, op: products.Op, weight: tuple[int, ...], channels_last: bool) -> Geometry:
+    """`weight` is the shape [out, in, ...], and `channels_last` says how the float model stored it."""
+    shape = op.output_shape(x.shape, weight)
+    if min(shape) < 0 or (0 in shape and 0 not in x.shape):
+        raise RuntimeError(f"An input of the shape {x.shape} is too small for a kernel of {weight[2:]}.")
+    if isinstance(op, products.Linear) or len(op.stride) == 1:
+        return Geometry.dense(shape, x.dtype, torch.contiguous_format)
+    input, extra = after_quantizer(x).empty(), (0,) * len(op.stride)
+    if transposed := isinstance(op, products.ConvTranspose):
+        weight, extra = (weight[1] * op.groups, weight[0] // op.groups, *weight[2:]), op.output_padding  # type: ignore[union-attr]
+    stored = Geometry.dense(weight, x.dtype, weight_format(len(weight), channels_last)).empty()
+    if transposed:  # training swaps its channels there and back, which for groups is a copy
+        stored = products.swap_channels(products.swap_channels(stored, op.groups), op.groups)
+    batch = input if input.ndim == stored.ndim else input[None]
+    backend = torch._C._select_conv_backend(
+        batch, stored, None, op.stride, op.padding, op.dilation, transposed, extra, op.groups
+    )
+    format = torch._C._conv_determine_backend_memory_format(batch, stored, backend)
+    if batch is input:
+        return Geometry.dense(shape, x.dtype, format)
+    return Geometry(shape, Geometry.dense((1, *shape), x.dtype, format).strides[1:], x.dtype)
+
+
+def weight_format(ndim: int, channels_last: bool) -> torch.memory_format:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
+    return formats.get(ndim, torch.contiguous_format)
+
+
+def is_channels_last(weight: Tensor | None) -> bool:
+    return weight is not None and suggest_memory_format(weight) != torch.contiguous_format

@@ -1,0 +1,45 @@
+"""Judging from recorded signals whether a range would erase part of what it quantizes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from qat_plugin.config.qparams import Percentile
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.model.flow.graph import Graph
+from qat_plugin.model.flow.signals import Part, union
+from qat_plugin.training.quantizers.observers import observer_of
+
+
+class Use(NamedTuple):
+    """One tensor that a range serves."""
+
+    point: str
+    value: int
+    bounds: tuple[float, float] | None = None  # of a clamp that follows
+
+
+def erased_by(uses: Sequence[Use], spec: QuantSpec, graph: Graph, *, is_output: bool) -> str | None:
+    """Describe a part of these tensors that one range for them all would erase, if there is one."""
+    uses = [use for use in uses if use.value in graph.signals]
+    if not uses:
+        return None
+    whole = union(graph.signals[use.value].span.within(use.bounds) for use in uses)
+    if whole.width == float("inf"):  # such a quantizer gets no range, and has a warning of its own
+        return "everything beside -inf" if is_output else None
+    observer = observer_of(spec.qparams)
+    clipped = 1 - observer.q / 100 if isinstance(observer, Percentile) else 0
+    for use in uses:
+        for part in _parts(use, uses, graph):
+            # A layer hardly misses a few small channels, but whoever gets the model's output may.
+            matters = not part.minor or (is_output and use.value in graph.reaches_output)
+            span = part.span.within(use.bounds)
+            if matters and part.outliers >= clipped and whole.erases(span, spec.codes.bits):
+                return f"{part.name} ({span}, in a range of {whole})"
+    return None
+
+
+def _parts(use: Use, uses: Sequence[Use], graph: Graph) -> Iterator[Part]:
+    signal = graph.signals[use.value]
+    is_alone = all(other.point == use.point for other in uses)
+    yield Part("the values of one call" if is_alone else use.point, signal.span)
+    yield from signal.parts

@@ -1,0 +1,109 @@
+"""What all QAT layers share, and changing a module's class in place."""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from qat_plugin.model.layout import WeightLayout
+from qat_plugin.model.tree import Attachment
+
+
+class Layer(nn.Module):
+    """A mixin that reroutes one kind of layer through its weight ops.
+
+    The same forward serves training and deployment: only the weight ops differ. Each weight op offers `op(layer, x)`
+    for the whole product, and `op.weight(layer)` and `op.quantize_input(x)` for its parts.
+    """
+
+    _qat: Attachment
+    float_class: ClassVar[type[nn.Module]]
+    mixins: ClassVar[tuple[type["Layer"], ...]]
+    prefix: ClassVar[str] = "QAT"
+    note: ClassVar[str | None] = None  # for the plan
+    parts: ClassVar[tuple[str, ...]] = ()  # children that belong to this layer, and are no layers themselves
+
+    @classmethod
+    def accepts(cls, module: nn.Module) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def obstacle(cls, module: Any) -> str | None:
+        """Why this module, though of this kind, has to stay float."""
+        return None
+
+    def layouts(self: Any) -> list[WeightLayout]:
+        """This layer's weights. It must work on the float module too."""
+        raise NotImplementedError
+
+    def read_weight(self, layout: WeightLayout) -> Tensor:
+        weight, shapes = getattr(self, layout.weight), self._qat.shapes
+        if shapes is not None and not torch.jit.is_tracing() and weight.shape != shapes[layout.weight]:
+            self._follow_resize(layout)
+            shapes[layout.weight] = tuple(weight.shape)
+        return weight
+
+    def _follow_resize(self, layout: WeightLayout) -> None:
+        """More or fewer output channels are fine, as long as nothing is held for each of them."""
+        op, shape = self._qat.ops[layout.key], layout.shape(self)
+        scale = op.weight_quantizer and op.weight_quantizer.scale
+        if layout.rows or op.norm or shape[1:] != op.shape[1:] or (scale is not None and scale.ndim):
+            raise ValueError(
+                f"The weight of {op.name!r} was resized after prepare, and its quantizers are for the "
+                f"shape {op.shape}. Replace weights and call resize_token_embeddings before prepare or fit."
+            )
+        op.shape = shape
+
+    def deployed_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Take out of a converted layer's attributes any other hold that they have on its float weights."""
+        return state
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The class is made at run time, so pickle is told how to make it again.
+        return _new_layer, (self.mixins, self.float_class), self.__getstate__()
+
+
+def runs_forward_of(module: nn.Module, *classes: type, methods: tuple[str, ...] = ("forward",)) -> bool:
+    """Whether `module` is one of `classes`, and neither a subclass nor the instance replaces their code."""
+    return any(
+        isinstance(module, cls)
+        and all(getattr(float_class(module), m) is getattr(cls, m) and m not in vars(module) for m in methods)
+        for cls in classes
+    )
+
+
+def float_class(module: nn.Module) -> Any:
+    if isinstance(module, Layer):
+        return module.float_class
+    return next(cls for cls in type(module).__mro__ if not _is_added_by_torch(cls))
+
+
+def swap_class(module: nn.Module, mixins: tuple[type, ...]) -> None:
+    """Give a module the mixins' behaviour, or with none its own again. All else about it stays."""
+    module.__class__ = rebase(module, layer_class(mixins, float_class(module)))
+
+
+def rebase(module: nn.Module, base: type[nn.Module]) -> type[nn.Module]:
+    """Put the classes that parametrizations and FSDP added on top of `base`, where torch expects them."""
+    for cls in reversed(type(module).__mro__):
+        if _is_added_by_torch(cls) and issubclass(cls, nn.Module):
+            bases = tuple(base if issubclass(parent, nn.Module) else parent for parent in cls.__bases__)
+            base = type(cls.__name__, bases, dict(vars(cls)))
+    return base
+
+
+@functools.cache
+def layer_class(mixins: tuple[Any, ...], base: Any) -> type[nn.Module]:
+    if not mixins:
+        return base
+    return type(mixins[0].prefix + base.__name__, (*mixins, base), {"float_class": base, "mixins": mixins})
+
+
+def _is_added_by_torch(cls: type) -> bool:
+    return cls.__module__.startswith((parametrize.__name__, "torch.distributed.fsdp"))
+
+
+def _new_layer(mixins: tuple[type, ...], base: Any) -> nn.Module:
+    return object.__new__(layer_class(mixins, base))

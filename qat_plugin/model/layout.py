@@ -1,0 +1,46 @@
+"""Where a layer keeps a weight, and how it uses it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.numerics.products import Product, swap_channels
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """One weight of a layer. Quantizers and kernels see every weight laid out as [out, in, ...]."""
+
+    key: str = "weight"  # its name within the layer
+    weight: str = "weight"  # the attribute that holds it
+    bias: str | None = None
+    product: Product | None = None  # None when the layer's own code does the multiplying
+    input_axis: int | None = -1  # the input's channel axis, or None if the input is not quantized
+    groups: int = 1
+    channel_axis: int = 0  # the stored weight's output axis
+    transposed: bool = False  # stored as a transposed convolution's is
+    rows: tuple[int, int] | None = None  # its part of attributes that hold several weights
+    bias_rows: tuple[int, int] | None = None
+
+    def read_bias(self, layer: nn.Module) -> Tensor | None:
+        bias = None if self.bias is None else getattr(layer, self.bias)
+        return bias if bias is None or self.bias_rows is None else bias[slice(*self.bias_rows)]
+
+    def shape(self, layer: nn.Module) -> tuple[int, ...]:
+        with torch.no_grad():
+            return tuple(
+                self.standardize(torch.empty(getattr(layer, self.weight).shape, device="meta")).shape
+            )
+
+    def standardize(self, stored: Tensor) -> Tensor:
+        """Take this layout's part of the stored weight, laid out as [out, in, ...]."""
+        weight = stored if self.rows is None else stored[slice(*self.rows)]
+        if self.transposed:
+            return swap_channels(weight, self.groups)
+        return weight.movedim(self.channel_axis, 0) if self.channel_axis else weight
+
+    def as_stored(self, weight: Tensor) -> Tensor:
+        if self.transposed:
+            return swap_channels(weight, self.groups)
+        return weight.movedim(0, self.channel_axis) if self.channel_axis else weight

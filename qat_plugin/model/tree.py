@@ -1,0 +1,126 @@
+"""What the plugin hangs on a model's modules, and finding it again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat_plugin.config.rules import lineage
+
+# Children that torch.compile and checkpoint_wrapper put between a module and its name.
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@dataclass(eq=False)
+class Attachment:
+    """A module's share of the quantized model. Any submodule can thus be converted or saved alone."""
+
+    state: Any = None  # the `ModelState` of a prepared model; None once converted
+    root: bool = False  # this is the module that was prepared
+    engine: str | None = None  # set once converted
+    ops: dict[str, Any] = field(default_factory=dict)  # a layer's weights, by their layouts' keys
+    output: Any = None  # the quantizer on the module's output
+    scheme: Any = None  # what was asked for this layer
+    float_reason: str | None = None
+    excluded: bool = False  # a rule keeps this module and its output in float
+    shapes: dict[str, tuple[int, ...]] | None = None  # of a prepared layer's weights, by attribute
+    float_output: bool = False  # a rule keeps its output in float, and all that only flows into it
+
+
+def attachment(module: nn.Module) -> Attachment | None:
+    return vars(module).get("_qat")
+
+
+def attach(module: nn.Module) -> Attachment:
+    return vars(module).setdefault("_qat", Attachment())
+
+
+def attachments(
+    model: nn.Module, *, with_copies: bool = False
+) -> Iterator[tuple[str, nn.Module, Attachment]]:
+    for name, module in (named_modules if with_copies else own_modules)(model).items():
+        if (attached := attachment(module)) is not None:
+            yield name, module, attached
+
+
+def weight_ops(model: nn.Module, *, with_copies: bool = False) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Yield the name, layer and weight op of every quantized weight."""
+    for name, layer, attached in attachments(model, with_copies=with_copies):
+        for key, op in attached.ops.items():
+            yield op_name(name, key), layer, op
+
+
+def op_name(layer_name: str, key: str) -> str:
+    return layer_name if key == "weight" else f"{layer_name}.{key}".lstrip(".")
+
+
+def is_prepared(model: nn.Module) -> bool:
+    return any(attached.state is not None for _, _, attached in attachments(model))
+
+
+def is_converted(model: nn.Module) -> bool:
+    return any(attached.engine is not None for _, _, attached in attachments(model))
+
+
+def check_is_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is {model!r}; pass a module, such as MyModule(), and then the path.")
+
+
+def state_of(model: nn.Module) -> Any:
+    states = {attached.state for _, _, attached in attachments(model)} - {None}
+    if len(states) > 1:
+        raise ValueError(
+            "Parts of this model were prepared separately. Prepare it once, as a whole, with rules."
+        )
+    if not states:
+        state = "is converted already" if is_converted(model) else "is not prepared"
+        raise ValueError(
+            f"This {type(model).__name__} {state}. Pass a model that was fitted with QATCallback, "
+            "loaded by load_checkpoint, or went through prepare and calibrate."
+        )
+    return states.pop()
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Modules by names that stay the same whether or not they are compiled or checkpointed."""
+    return {plain_name(name): module for name, module in model.named_modules()}
+
+
+def copies(model: nn.Module) -> dict[str, nn.Module]:
+    """The submodules that were copied from a prepared one, such as a moving average.
+
+    Each keeps a context of its own, and whatever trains or calibrates the model passes it over.
+    """
+    return _split(model)[1]
+
+
+def own_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """`named_modules`, without `copies`."""
+    return _split(model)[0]
+
+
+def _split(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    modules = named_modules(model)
+    states = {name: it.state for name, m in modules.items() if (it := attachment(m)) and it.state}
+    own = states.get("") or min(states.values(), key=lambda state: state.copy_depth, default=None)
+    copied = {name for name, state in states.items() if state is not own and state.copy_depth}
+    if not copied:
+        return modules, {}
+    outermost = {n: m for n, m in modules.items() if copied.intersection(lineage(n)) == {n}}
+    return {name: module for name, module in modules.items() if copied.isdisjoint(lineage(name))}, outermost
+
+
+def names_of(model: nn.Module) -> dict[nn.Module, str]:
+    return {module: name for name, module in named_modules(model).items()}
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a tensor that FSDP has sharded. Every rank must call this together."""
+    mesh = getattr(tensor, "device_mesh", None)
+    return tensor if mesh is None else tensor.to(mesh.device_type).full_tensor()  # type: ignore[attr-defined]

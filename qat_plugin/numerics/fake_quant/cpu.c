@@ -1,0 +1,134 @@
+/* Integer fake-quant in one pass over dense float32 memory. cpu.py compiles and calls this.
+ *
+ * `steps` is a code less its zero point, and [low, high] the steps that a format allows. Every result equals
+ * that of the plain torch ops bit for bit, so this must be built without fast-math or fused multiply-adds.
+ */
+#include "native.h"
+
+/* A mask keeps bit k of byte j for element k * LANES + j of each chunk, which vectorizes both ways. */
+enum { LANES = CHUNK / 8 };
+
+INLINE float clamp(float x, float low, float high) { x = x < low ? low : x; return x > high ? high : x; }
+
+/* Half to even: at 1.5 * 2^23, floats are one apart. Far outside the range, only the side matters. */
+INLINE float nearest(float quotient, float low, float high) {
+    return (clamp(quotient, low - 1, high + 1) + 12582912.0f) - 12582912.0f;
+}
+
+INLINE void round_row(const float *restrict x, float *restrict y, int64_t n, float scale, float low, float high) {
+    for (int64_t i = 0; i < n; i++) y[i] = clamp(nearest(x[i] / scale, low, high), low, high) * scale;
+}
+
+/* One scale. Also writes the codes from `low` up, the mask of what did not clip, and `ends` = {min, max}. */
+void tensor_forward(const float *x, float *y, uint8_t *codes, uint8_t *mask, float *ends, int64_t n,
+                    float scale, float low, float high, int threads) {
+    int32_t positive = 0;
+    uint32_t negative = 0x80000000u;
+#pragma omp parallel for schedule(static) num_threads(threads) if (n > 32768) reduction(max : positive, negative)
+    for (int64_t start = 0; start < n; start += CHUNK) {
+        const float *restrict from = x + start;
+        float *restrict to = y + start;
+        int64_t size = least(CHUNK, n - start);
+        int32_t code[CHUNK], inside[CHUNK];
+        for (int64_t i = 0; i < size; i++) {
+            float rounded = nearest(from[i] / scale, low, high), steps = clamp(rounded, low, high);
+            to[i] = steps * scale;
+            code[i] = (int32_t)(steps == steps ? steps - low : 0);
+            inside[i] = rounded == steps;
+        }
+        if (codes)
+            for (int64_t i = 0; i < size; i++) codes[start + i] = (uint8_t)code[i];
+        if (mask) {
+            memset(inside + size, 0, (CHUNK - size) * sizeof *inside);
+            for (int j = 0; j < LANES; j++) {
+                int32_t bits = 0;
+                for (int k = 0; k < 8; k++) bits |= inside[k * LANES + j] << k;
+                mask[start / 8 + j] = (uint8_t)bits;
+            }
+        }
+        if (ends) {
+            Extremes found = extremes(from, size);
+            positive = found.positive > positive ? found.positive : positive;
+            negative = found.negative > negative ? found.negative : negative;
+        }
+    }
+    if (ends) ends[0] = as_float(negative), ends[1] = as_float(positive);
+}
+
+void tensor_backward(const float *grad, const uint8_t *mask, float *grad_x, int64_t n, int threads) {
+    PARALLEL
+    for (int64_t start = 0; start < n; start += CHUNK) {
+        const uint8_t *restrict bits = mask + start / 8;
+        for (int k = 0; k < 8; k++) {
+            const float *from = grad + start + k * LANES;
+            float *to = grad_x + start + k * LANES; /* may be the same memory */
+            int64_t size = least(LANES, n - start - k * LANES);
+#pragma omp simd
+            for (int64_t j = 0; j < size; j++) to[j] = from[j] * (float)((bits[j] >> k) & 1);
+        }
+    }
+}
+
+void tensor_decode(const uint8_t *codes, float *y, int64_t n, float scale, float low, int threads) {
+    PARALLEL
+    for (int64_t start = 0; start < n; start += CHUNK)
+        for (int64_t i = start, end = least(start + CHUNK, n); i < end; i++) y[i] = (codes[i] + low) * scale;
+}
+
+/* A given scale, and perhaps a zero point, for each row of `width`. */
+void rows_forward(const float *x, float *y, const float *scale, const float *zero_point, int64_t n,
+                  int64_t width, float min, float max, int threads) {
+    PARALLEL
+    for (int64_t row = 0; row < n / width; row++) {
+        float shift = zero_point ? zero_point[row] : 0;
+        round_row(x + row * width, y + row * width, width, scale[row], min - shift, max - shift);
+    }
+}
+
+INLINE void min_max_row(const float *x, float *y, float *scale, float *zero_point, int64_t width, float min,
+                        float max, float min_scale) {
+    Extremes found = extremes(x, width);
+    float low = as_float(found.negative), high = as_float(found.positive), shift = 0;
+    float below = low / min, above = high / max;
+    float step = zero_point ? (high - low) / (max - min) : above > below ? above : below;
+    *scale = step = step > min_scale ? step : min_scale;
+    if (zero_point) *zero_point = shift = clamp(nearest(min - low / step, min, max), min, max);
+    round_row(x, y, width, step, min - shift, max - shift);
+}
+
+/* Each row's own range gives its scale: symmetric without `zero_point`, affine with. */
+void rows_min_max(const float *x, float *y, float *scale, float *zero_point, int64_t n, int64_t width,
+                  float min, float max, float min_scale, int threads) {
+    PARALLEL
+    for (int64_t row = 0; row < n / width; row++) {
+        const float *from = x + row * width;
+        float *to = y + row * width, *shift = zero_point ? zero_point + row : 0;
+        if (width == 32) /* the usual block, unrolled */
+            min_max_row(from, to, scale + row, shift, 32, min, max, min_scale);
+        else
+            min_max_row(from, to, scale + row, shift, width, min, max, min_scale);
+    }
+}
+
+/* Rounds `x` again for all three gradients. With `shared`, rows are only pieces of work under one scale. */
+void rows_backward(const float *x, const float *grad, float *grad_x, const float *scale,
+                   const float *zero_point, float *grad_scale, float *grad_zero_point, int64_t n, int64_t width,
+                   int shared, float min, float max, int threads) {
+    PARALLEL
+    for (int64_t row = 0; row < (n + width - 1) / width; row++) {
+        float step = scale[shared ? 0 : row], shift = zero_point ? zero_point[shared ? 0 : row] : 0;
+        float low = min - shift, high = max - shift, slope = 0, clipped = 0;
+        int64_t start = row * width, end = least(start + width, n);
+#pragma omp simd reduction(+ : slope, clipped)
+        for (int64_t i = start; i < end; i++) {
+            float quotient = x[i] / step, rounded = nearest(quotient, low, high);
+            float steps = clamp(rounded, low, high), upstream = grad[i];
+            float passed = rounded == steps ? upstream : 0;
+            grad_x[i] = passed;
+            slope += upstream * (rounded == steps ? steps - quotient : steps);
+            clipped += upstream - passed;
+        }
+        grad_scale[row] = slope;
+        grad_zero_point[row] = -clipped * step;
+    }
+}

@@ -1,0 +1,61 @@
+"""What one quantizer does to the values that it is given."""
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.numerics.arithmetic import clipped
+from qat_plugin.numerics.channels import Channel, worst_channel
+from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.report.errors import sqnr_db
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.quantizers.observers import SAMPLE_SIZE, thin
+from qat_plugin.training.quantizers.quantizer import Quantizer, rows_of
+
+# Bins of one width: across the clip range, and on either side of it. The two end bins take all beyond.
+INSIDE, OUTSIDE = 32, 8
+
+
+class ErrorStats:
+    def __init__(self, quantizer: Quantizer, by_channel: bool = False) -> None:
+        self.quantizer, self.by_channel = quantizer, by_channel
+        self.channels: list[Channel] = []  # the worst of each tensor
+        self.signal = self.noise = 0.0
+        self.counts = torch.zeros(INSIDE + 2 * OUTSIDE, dtype=torch.int64, device="cpu")
+        self.values = self.clipped = 0
+
+    @property
+    def sqnr_db(self) -> float:
+        return sqnr_db(self.signal, self.noise)
+
+    def add(self, x: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
+        codes, tiling, x = self.quantizer.codes, self.quantizer.tiling, x.float()
+        result = fake_quantize(x, scale, zero_point, codes, tiling)
+        if self.by_channel and (channel := worst_channel(x, result)):
+            self.channels.append(channel)
+        noise = (result - x).square_().sum()
+        # A later reader of a shared quantizer gets values that are on its grid already.
+        if not noise.isfinite() or (self.values and not noise):
+            return
+        outside = clipped(x, scale, zero_point, codes, tiling)
+        self.signal, self.noise = self.signal + float(x.square().sum()), self.noise + float(noise)
+        self.values, self.clipped = self.values + x.numel(), self.clipped + int(outside.count_nonzero())
+
+        # In codes, all channels and blocks have the same clip range.
+        tiles, scale, zero_point = tiling.align(x, scale, zero_point)
+        position = thin((tiles / scale + (0 if zero_point is None else zero_point)).flatten())
+        half_code = 0 if codes.is_float else 0.5
+        bins = (position - codes.min + half_code) * (INSIDE / (codes.max - codes.min + 2 * half_code))
+        bins = bins.clamp(-OUTSIDE, INSIDE + OUTSIDE - 1).where(
+            thin(outside.flatten()), bins.clamp(0, INSIDE - 1)
+        )
+        self.counts += (bins.floor().long() + OUTSIDE).bincount(minlength=len(self.counts)).cpu()
+
+
+def weight_stats(layer: nn.Module, op: FakeQuantOp) -> ErrorStats:
+    """Of a large weight, only evenly spaced output channels are read."""
+    assert op.weight_quantizer is not None
+    stats, weight = ErrorStats(op.weight_quantizer), op.weight_source(layer)
+    stride = max(1, weight.numel() // SAMPLE_SIZE)
+    scale, zero_point = rows_of(stats.quantizer.qparams(weight), slice(None, None, stride))
+    stats.add(weight[::stride], scale, zero_point)
+    return stats

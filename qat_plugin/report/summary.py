@@ -1,0 +1,147 @@
+"""Saying what a prepared model quantizes, and what it leaves in float."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from qat_plugin.model import tree
+from qat_plugin.model.batchnorm import is_foldable
+from qat_plugin.model.layers import kind_of
+from qat_plugin.model.state import ModelState
+from qat_plugin.numerics import native
+from qat_plugin.report.text import table
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.quantizers.points import QuantizationPoint
+from qat_plugin.training.quantizers.quantizer import Quantizer
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of a model is quantized."""
+
+    weights: float  # as a share of the values in all its parameters
+    multiply_adds: float | None  # as a share of those in the recorded step
+    float_layers: dict[str, str]  # with the reason for each
+    float_products: dict[str, int]  # multiply-adds outside any layer, by module and function
+    range_notes: tuple[str, ...] = ()  # ranges that were left out, or that erase something
+
+    def __str__(self) -> str:
+        lines = [f"{name or '(model)'} stays float: {reason}" for name, reason in self.float_layers.items()]
+        alike = defaultdict(list)  # the same product in numbered blocks gets one line
+        for where in self.float_products:
+            alike[re.sub(r"(?<![^.])\d+(?=[.:])", "*", where)].append(where)
+        for pattern, places in alike.items():
+            module, _, function = (pattern if places[1:] else places[0]).rpartition(":")
+            count = sum(self.float_products[where] for where in places)
+            spread = f" in {len(places)} modules" if places[1:] else ""
+            lines.append(f"{function} in {module or '(model)'} stays float: {count:,} multiply-adds{spread}")
+        products = "" if self.multiply_adds is None else f" and {self.multiply_adds:.1%} of the multiply-adds"
+        return "\n".join(
+            [*lines, *self.range_notes, f"Quantized: {self.weights:.1%} of the weights{products}."]
+        )
+
+
+def coverage(model: nn.Module) -> Coverage:
+    state: ModelState = tree.state_of(model)
+    ops = [(layer, op) for _, layer, op in tree.weight_ops(model) if op.weight_quantizer]
+    # A tied weight counts once.
+    sizes = {
+        (id(layer._parameters.get(op.layout.weight, op)), op.layout.rows): math.prod(op.shape)
+        for layer, op in ops
+    }
+    quantized = sum(op.multiply_adds for _, op in ops)
+    total = sum(op.multiply_adds for *_, op in tree.weight_ops(model)) + sum(state.float_products.values())
+    reasons = {name: it.float_reason for name, _, it in tree.attachments(model) if it.float_reason}
+    modules = tree.named_modules(model)
+    listed = {name for name in reasons if kind_of(modules[name])}
+    parameters = {p for module in tree.own_modules(model).values() for p in module.parameters(recurse=False)}
+    return Coverage(
+        weights=min(1.0, sum(sizes.values()) / max(1, sum(p.numel() for p in parameters))),
+        multiply_adds=quantized / total if total else None,
+        float_layers=reasons | _float_copies(model) | (_unfolded_norms(model) if state.planned else {}),
+        float_products={
+            where: count
+            for where, count in state.float_products.items()
+            if count and where.rpartition(":")[0] not in listed
+        },
+        range_notes=state.range_notes,
+    )
+
+
+def _float_copies(model: nn.Module) -> dict[str, str]:
+    names = [name for name, copy in tree.copies(model).items() if not tree.state_of(copy).quantize]
+    return dict.fromkeys(names, "a copy from before fake quantization, until its weights move")
+
+
+def _unfolded_norms(model: nn.Module) -> dict[str, str]:
+    """Why each BatchNorm that conversion keeps is not folded, unless a rule asked for that."""
+    folded = {op.norm for *_, op in tree.weight_ops(model)}
+    reasons = {}
+    for name, module in tree.own_modules(model).items():
+        # By name, since the frozen ones of torchvision and timm have no common base.
+        is_norm = any("BatchNorm" in cls.__name__ for cls in type(module).__mro__)
+        if not is_norm or module in folded or getattr(tree.attachment(module), "excluded", False):
+            continue
+        if getattr(module, "running_mean", None) is None:
+            reasons[name] = "not folded, as it has no running statistics"
+        elif not is_foldable(module):
+            reasons[name] = "not folded, as it has a forward of its own"
+        else:
+            reasons[name] = (
+                "not folded, as in the first step it was not the sole reader of an integer product"
+            )
+    return reasons
+
+
+def describe_plan(model: nn.Module) -> str:
+    state: ModelState = tree.state_of(model)
+    names = tree.names_of(model)
+    rows = []
+    for name, layer, attached in tree.attachments(model):
+        for key, op in attached.ops.items():
+            formats = describe_format(op.weight_quantizer), describe_input(op)
+            rows.append([tree.op_name(name, key) or "(model)", *formats, _notes(layer, op, names)])
+        if attached.output is not None:
+            rows.append([name or "(model)", "", "", _describe_output(name, attached.output)])
+    heading = f"Quantization plan for the engine {state.target.engine}"
+    lines = [
+        heading,
+        table(["Layer", "Weight", "Input", "Notes"], rows),
+        *state.notes,
+    ]
+    if any(parameter.is_cpu for parameter in model.parameters()) and native.library() is None:
+        lines.append(f"Training uses plain torch ops: the faster fused kernel needs {native.NEEDS}.")
+    return "\n".join([*lines, str(coverage(model))])
+
+
+def describe_format(quantizer: Quantizer | None) -> str:
+    if quantizer is None:
+        return "float"
+    narrowed = quantizer.codes.max < quantizer.spec.codes.max
+    return f"{quantizer.spec}, within 7 bits" if narrowed else str(quantizer.spec)
+
+
+def describe_input(op: FakeQuantOp) -> str:
+    if op.input is not None and not op.input.quantizer.ready:
+        return "float: no training batch has given it a range"
+    return describe_format(op.input.quantizer if op.input else None)
+
+
+def _describe_output(module: str, point: QuantizationPoint) -> str:
+    shared = "" if point.quantizer.name == f"{module}:output" else f", range of {point.quantizer.name}"
+    return f"output {describe_format(point.quantizer)}{shared}"
+
+
+def _notes(layer: Any, op: FakeQuantOp, names: dict[nn.Module, str]) -> str:
+    notes = [layer.note] if layer.note else []
+    if op.norm is not None:
+        notes.append(f"folds {names.get(op.norm, 'BatchNorm')}")
+    if op.activation:
+        notes.append(f"fuses {op.activation}")
+    if op.input is not None and op.input.follows:
+        notes.append(f"range of {op.input.quantizer.name}")
+    return ", ".join(notes)

@@ -1,0 +1,56 @@
+"""Noticing what was done to a model's layers after `prepare`."""
+
+from torch import nn
+
+from qat_plugin.config.rules import lineage
+from qat_plugin.model import tree
+from qat_plugin.model.layers import kind_of
+from qat_plugin.training.install import evaluating
+
+
+def check_layers(model: nn.Module) -> None:
+    """Refuse a layer that no longer is what its quantizers were made for."""
+    modules = tree.named_modules(model)
+    for name, layer, attached in tree.attachments(model, with_copies=True):
+        ops = {layout.key: layout.product for layout in layer.layouts()} if attached.ops else {}  # type: ignore[operator]
+        for op in attached.ops.values():
+            if ops.get(op.layout.key) != op.layout.product:
+                raise ValueError(
+                    f"The stride, padding, dilation or groups of {name!r} changed after prepare, and the "
+                    "layer ignores that. Change them before prepare or fit."
+                )
+            with evaluating(layer):
+                layer.read_weight(op.layout)  # type: ignore[operator]
+            outer, _, last = name.rpartition(".")
+            if last == "base_layer":
+                merged = getattr(modules[outer], "merged", False)
+            else:
+                merged = bool(name) and op.name.endswith(".base_layer")
+            if merged and op.scheme.weight is not None:
+                raise ValueError(
+                    f"The adapter of {name!r} was merged or unloaded, but it was trained beside the rounded "
+                    "weight, so the model is no longer the trained one. Convert without merging, or merge "
+                    "before prepare."
+                )
+
+
+def added_layers(model: nn.Module) -> list[str]:
+    """The layers inside a prepared module that `prepare` has not seen. They compute in float."""
+    prepared = {name for name, _, attached in tree.attachments(model) if attached.state is not None}
+    added, claimed = [], set[str]()
+    for name, module in tree.own_modules(model).items():
+        if (kind := kind_of(module)) is None or not claimed.isdisjoint(lineage(name)):
+            continue
+        claimed.update(f"{name}.{part}".lstrip(".") for part in ("parametrizations", *kind.parts))
+        attached = tree.attachment(module) or tree.Attachment()
+        if not (attached.scheme or attached.float_reason or prepared.isdisjoint(lineage(name))):
+            added.append(name)
+    return added
+
+
+def describe_added(names: list[str]) -> str:
+    others = f" and {len(names) - 1} other layers" if names[1:] else ""
+    return (
+        f"{names[0]!r}{others} came into the model after prepare, and cannot be quantized. Replace layers, "
+        "add adapters and call resize_token_embeddings before prepare or fit."
+    )

@@ -1,0 +1,93 @@
+"""Finding who reads a layer's weight, in a model that needs no calibration and so may never be recorded."""
+
+import copy
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from qat_plugin.model import tree
+from qat_plugin.model.calls import aside
+from qat_plugin.model.flow.record import recording
+from qat_plugin.model.state import ModelState
+from qat_plugin.training.install import leave_float
+from qat_plugin.training.placement import points
+
+
+def watch_first_call(model: nn.Module) -> None:
+    """Hook every module that holds layers, since any of them may be the one that gets called."""
+    if all(point.quantizer.ready for _, point in points(model)):
+        for _, module, attached in tree.attachments(model):
+            if attached.state is not None and not attached.ops:
+                module.register_forward_pre_hook(_before_first_call, with_kwargs=True)
+
+
+def stand_in_for_first_call(model: nn.Module) -> None:
+    """Before converting: a language model that has never run brings an input of its own."""
+    for module in list(model.modules()):
+        if _before_first_call not in module._forward_pre_hooks.values():
+            continue
+        state: ModelState = tree.attach(module).state
+        state.converted_unseen = not state.planned
+        if state.converted_unseen and getattr(module, "main_input_name", None) == "input_ids":
+            with suppress(Exception):  # it may need more inputs, and then its first call tells
+                ids = torch.zeros(1, 4, dtype=torch.long, device=next(module.parameters()).device)
+                _leave_borrowed_float(module, (), {"input_ids": ids})
+                _unhook(module)
+
+
+def _before_first_call(module: nn.Module, args: Any, kwargs: Any = None) -> None:
+    # Without kwargs, another thread has just removed this hook.
+    if kwargs is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return
+    _unhook(module)
+    state: ModelState = tree.attach(module).state
+    if state.planned or state.in_trainer or state.recorder is not None:
+        return
+    try:
+        names = _leave_borrowed_float(module, args, kwargs)
+    except Exception as error:  # a bad input raises again in the call itself
+        warnings.warn(
+            f"The first call could not be checked for code that reads a layer's weight ({error!r}), which "
+            "convert would round. Call calibrate(model, [batch]) before convert.",
+            stacklevel=2,
+        )
+        return
+    if names and state.converted_unseen:
+        warnings.warn(
+            f"Other code computes with the weight of {names[0]!r}, so that layer stays float. It is rounded "
+            "in a model that was converted before this first call: convert again.",
+            stacklevel=2,
+        )
+
+
+def _leave_borrowed_float(model: nn.Module, args: Any, kwargs: Any) -> list[str]:
+    """Record a call on a twin that shares the parameters, so that no cache or other state sees it."""
+    with torch.inference_mode(False):
+        leaves = tree_leaves([args, kwargs, *(list(vars(module).values()) for module in model.modules())])
+        memo = {
+            id(leaf): leaf if isinstance(leaf, nn.Parameter) else leaf.detach().clone()
+            for leaf in leaves
+            if isinstance(leaf, Tensor)
+        }
+        twin, args, kwargs = copy.deepcopy((model, args, kwargs), memo)
+        _unhook(twin)
+        with aside(twin, quantize=False), recording(twin) as recorder:
+            twin(*args, **kwargs)
+    used_outside = recorder.record.used_outside
+    for name, layer, _ in list(tree.weight_ops(model)):
+        if name in used_outside:
+            reader = repr(used_outside[name]) if used_outside[name] else "the model"
+            leave_float(layer, f"{reader} computes with its weight directly")
+    return list(used_outside)
+
+
+def _unhook(model: nn.Module) -> None:
+    for module in model.modules():
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if hook is _before_first_call:
+                module._forward_pre_hooks.pop(key, None)
+                module._forward_pre_hooks_with_kwargs.pop(key, None)

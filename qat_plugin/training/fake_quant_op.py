@@ -1,0 +1,210 @@
+"""One weight of a layer in training, with the quantizers around its product."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
+
+from qat_plugin.config.qparams import Fixed
+from qat_plugin.config.specs import Scheme
+from qat_plugin.config.targets import exchanges_codes
+from qat_plugin.model.batchnorm import norm_affine, rounded_bias
+from qat_plugin.model.layout import WeightLayout
+from qat_plugin.model.state import ModelState
+from qat_plugin.model.tree import whole
+from qat_plugin.numerics.arithmetic import quantize
+from qat_plugin.numerics.fake_quant import cpu
+from qat_plugin.numerics.fake_quant.cpu import Compact, Fused
+from qat_plugin.numerics.fake_quant.saving import saving_compactly
+from qat_plugin.numerics.products import Conv
+from qat_plugin.training.quantizers.points import QuantizationPoint
+from qat_plugin.training.quantizers.quantizer import (
+    ActivationQuantizer,
+    Qparams,
+    Quantizer,
+    rows_of,
+    tiled_shape,
+    weight_tiling,
+)
+
+_CHUNK = 2**20
+
+
+class FakeQuantOp:
+    """Computes in float what its converted twin, `IntegerOp`, computes in integers."""
+
+    # What FSDP cast the "weight" and its "norm" to in training. Codes are always taken from such casts.
+    param_dtypes: Mapping[str, torch.dtype] = {}
+
+    def __init__(
+        self, name: str, layer: Any, layout: WeightLayout, scheme: Scheme, state: ModelState
+    ) -> None:
+        self.name, self.layout, self.scheme, self.state = name, layout, scheme, state
+        self.shape = layout.shape(layer)
+        self.weight_quantizer: Quantizer | None = None
+        self.input: QuantizationPoint | None = None
+        if (spec := scheme.weight) is not None:
+            codes, tiling = state.target.weight_codes(scheme), weight_tiling(spec)
+            self.weight_quantizer = Quantizer(f"{name}:weight", spec, codes, tiling, state)
+            if isinstance(spec.qparams, Fixed):
+                self.weight_quantizer.hold_fixed(self.scale_shape)
+        if (spec := scheme.activation) is not None:
+            assert layout.input_axis is not None
+            channels = self.shape[1] * layout.groups
+            self.input = QuantizationPoint(
+                ActivationQuantizer(f"{name}:input", spec, layout.input_axis, channels, state)
+            )
+        self.exchanges_codes = layout.product is not None and exchanges_codes(scheme)
+        # The plan sets these.
+        self.norm: nn.Module | None = None  # the BatchNorm that conversion folds into this weight
+        self.activation: str | None = None  # the activation that the kernel's saturation stands in for
+        self.feeds_codes = False  # whether the output goes on to a quantizer without a float op between
+        self.multiply_adds = 0
+
+    def __call__(self, layer: Any, x: Tensor) -> Tensor:
+        output = self.run(lambda: self._product(layer, x), x)
+        if self.state.watch is not None:
+            self.state.watch(self, x, output)
+        return output
+
+    def run(self, compute: Callable[[], Any], x: Any) -> Any:
+        """Call code that multiplies `x` by this weight, so that a data-flow record shows it as one op."""
+        recorder = self.state.recorder
+        return compute() if recorder is None else recorder.layer(self, compute, x)
+
+    def quantize_input(self, x: Tensor) -> Tensor:
+        return x if self.input is None else self.input(x)
+
+    def weight(self, layer: Any) -> Tensor:
+        """The weight as the layer computes with it now, laid out as [out, in, ...]."""
+        return self._weight(layer)[0]
+
+    def rows(self, layer: Any, indices: Tensor) -> Tensor:
+        """Look up rows of the weight, and quantize only those."""
+        quantizer = self.weight_quantizer
+        if quantizer is None or not self.state.quantize:
+            return layer.look_up(indices, layer.read_weight(self.layout))
+        weight, flat = self._read_as_trained(layer), indices.reshape(-1)
+        rows = layer.look_up(flat, weight)
+        rows_decide = quantizer.spec.granularity != "tensor" and quantizer.spec.scale_format != "e4m3"
+        if quantizer.scale is None and rows_decide:
+            rows = quantizer(rows)
+        else:
+            rows = quantizer.apply(rows, *rows_of(quantizer.qparams(weight), flat)).result
+        return rows.view(*indices.shape, self.shape[1])
+
+    def weight_source(self, layer: Any) -> Tensor:
+        """What the weight quantizer is given, for use outside forward."""
+        return self._tiled(
+            self._folded(self.layout.standardize(whole(self._read_as_trained(layer).detach())))
+        )
+
+    def weight_codes(self, layer: Any) -> tuple[Tensor, Qparams]:
+        quantizer = self.weight_quantizer
+        assert quantizer is not None
+        source = self.weight_source(layer)
+        qparams = quantizer.qparams(source)
+        codes = torch.empty(source.shape, dtype=quantizer.codes.dtype, device="cpu")
+        # A few rows at a time, since rounding takes a float copy of them.
+        step = max(1, _CHUNK // max(1, math.prod(source.shape[1:])))
+        for rows in (slice(start, start + step) for start in range(0, len(source), step)):
+            codes[rows] = quantize(source[rows], *rows_of(qparams, rows), quantizer.codes, quantizer.tiling)
+        return codes, qparams
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        assert self.scheme.weight is not None
+        return weight_tiling(self.scheme.weight).scale_shape(tiled_shape(self.shape, self.scheme.weight))
+
+    @property
+    def trains_folded(self) -> bool:
+        """One scale for all channels cannot take BatchNorm's gains afterwards, so the codes hold them."""
+        spec = self.scheme.weight
+        return self.norm is not None and spec is not None and spec.granularity == "tensor"
+
+    def _product(self, layer: Any, x: Tensor) -> Tensor:
+        assert self.layout.product is not None
+        product, compact = (
+            self.layout.product,
+            not torch.is_autocast_enabled("cpu"),
+        )  # autocast saves a cast copy
+        private = compact and self.state.in_step and self.state.probe is None
+        x, codes, _ = Fused(x) if self.input is None else self.input.run(x, private=private)
+        weight, qparams = self._weight(layer)
+        bias = self.layout.read_bias(layer)
+        if qparams is not None and self.exchanges_codes:
+            bias = self._round_bias(bias, qparams[0].detach(), weight.dtype)
+        if codes is None or not compact:
+            return product(x, weight, bias)
+        return saving_compactly(
+            lambda: product(x, weight, bias), [(x, codes), *self._weight_stand_in(layer, weight, qparams)]
+        )
+
+    def _weight_stand_in(
+        self, layer: Any, weight: Tensor, qparams: Qparams | None
+    ) -> list[tuple[Tensor, Compact]]:
+        """A convolution does so much with each weight that rounding it again in backward costs nothing."""
+        source, quantizer = layer._parameters.get(self.layout.weight), self.weight_quantizer
+        if (
+            source is None
+            or quantizer is None
+            or qparams is None
+            or not isinstance(self.layout.product, Conv)
+        ):
+            return []
+        if self.param_dtypes:  # the source is not what was rounded
+            return []
+        width = cpu.row_width(source, quantizer.codes, quantizer.tiling)
+        if quantizer.spec.granularity != "channel" or not width or source.stride() != weight.stride():
+            return []
+        return [(weight, cpu.from_input(source, *qparams, quantizer.codes, width))]
+
+    def _weight(self, layer: Any) -> tuple[Tensor, Qparams | None]:
+        if self.weight_quantizer is None or not self.state.quantize:
+            return self.layout.standardize(layer.read_weight(self.layout)), None
+        weight = self.layout.standardize(self._read_as_trained(layer))
+        source = self._tiled(self._folded(weight))
+        result, qparams = self.weight_quantizer.quantize(source)
+        if result.ndim != weight.ndim:
+            result = result.reshape(weight.shape)
+        if self.trains_folded:
+            gain = self._gain(weight)
+            # A channel with gamma 0 keeps its float weight, or gamma would get no gradient.
+            result = torch.where(gain == 0, weight, (result / gain.where(gain != 0, 1)).to(weight.dtype))
+        return result, qparams
+
+    def _read_as_trained(self, layer: Any) -> Tensor:
+        weight, dtype = layer.read_weight(self.layout), self.param_dtypes.get("weight")
+        if dtype is None or all(parameter.dtype == dtype for parameter in layer.parameters()):
+            return weight
+        if self.layout.weight in layer._parameters:
+            return weight.to(dtype).to(weight.dtype)
+        # A weight that is computed from others was computed from their casts.
+        with _reparametrize_module(layer, {key: whole(it).to(dtype) for key, it in layer.named_parameters()}):
+            return layer.read_weight(self.layout).to(dtype).to(weight.dtype)
+
+    def _round_bias(self, bias: Tensor | None, weight_scale: Tensor, dtype: torch.dtype) -> Tensor | None:
+        assert self.input is not None
+        quantizer, norm = self.input.quantizer, self.norm
+        # In train mode BatchNorm takes off the batch's mean, and any change of bias with it.
+        if quantizer.scale is None or (bias is None if norm is None else norm.training):
+            return bias
+        step = quantizer.qparams(weight_scale)[0].detach() * weight_scale
+        return rounded_bias(
+            bias, step, None if norm is None else norm_affine(norm), self.trains_folded, dtype
+        )
+
+    def _folded(self, weight: Tensor) -> Tensor:
+        return weight * self._gain(weight) if self.trains_folded else weight
+
+    def _gain(self, weight: Tensor) -> Tensor:
+        assert self.norm is not None
+        return norm_affine(self.norm, self.param_dtypes.get("norm"))[0].view(-1, *[1] * (weight.ndim - 1))
+
+    def _tiled(self, weight: Tensor) -> Tensor:
+        assert self.scheme.weight is not None
+        shape = tiled_shape(self.shape, self.scheme.weight)
+        return weight if shape == self.shape else weight.reshape(shape)

@@ -1,0 +1,93 @@
+"""Putting QAT layers into a model, and taking them out again."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch import nn
+
+from qat_plugin.config.rules import lineage
+from qat_plugin.config.specs import Scheme
+from qat_plugin.model import tree
+from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layers.attention import avoid_fused_paths
+from qat_plugin.model.layers.base import Layer, swap_class
+from qat_plugin.model.state import ModelState
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+
+
+class Choice(NamedTuple):
+    """What becomes of one module. A module without weights has neither a scheme nor a reason."""
+
+    scheme: Scheme | None = None
+    float_reason: str | None = None
+    excluded: bool = False
+    float_output: bool = False
+
+
+def install(model: nn.Module, choices: Mapping[str, Choice], state: ModelState) -> None:
+    modules = tree.named_modules(model)
+    root = tree.attach(modules[""])
+    root.state, root.root = state, True
+    containers = {outer for name, choice in choices.items() if choice.scheme for outer in lineage(name)}
+    for name in containers:
+        tree.attach(modules[name]).state = state
+    avoid_fused_paths(modules[name] for name in containers)
+    for name, choice in choices.items():
+        if choice == Choice():
+            continue
+        attached = tree.attach(modules[name])
+        attached.scheme, attached.float_reason, attached.excluded, attached.float_output = choice
+        if choice.scheme is not None:
+            _swap(name, modules[name], choice.scheme, state)
+    _share_tied_quantizers(model)
+
+
+def leave_float(layer: nn.Module, reason: str) -> None:
+    """Undo one layer's swap. Its scheme stays on record, as what was asked for."""
+    swap_class(layer, ())
+    attached = tree.attach(layer)
+    attached.ops, attached.float_reason = {}, reason
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _swap(name: str, layer: nn.Module, scheme: Scheme, state: ModelState) -> None:
+    kind = kind_of(layer)
+    assert kind is not None
+    swap_class(layer, (kind,))
+    assert isinstance(layer, Layer)
+    with evaluating(layer):  # reading a spectral norm's weight in train mode would move it
+        layer._qat.shapes = {
+            layout.weight: tuple(getattr(layer, layout.weight).shape) for layout in layer.layouts()
+        }
+        for layout in layer.layouts():
+            own = scheme if layout.input_axis is not None else Scheme(scheme.weight, None)
+            layer._qat.ops[layout.key] = FakeQuantOp(
+                tree.op_name(name, layout.key), layer, layout, own, state
+            )
+
+
+def _share_tied_quantizers(model: nn.Module) -> None:
+    """Give the layers that read one weight one quantizer, so that they stay tied and are stored once."""
+    tied: dict[object, list[FakeQuantOp]] = {}
+    for _, layer, op in tree.weight_ops(model):
+        layout, spec = op.layout, op.scheme.weight
+        parameter = layer._parameters.get(layout.weight)
+        # A single scale may have to cover BatchNorm's gains, which differ from layer to layer.
+        if parameter is not None and spec is not None and spec.granularity != "tensor":
+            arrangement = (layout.rows, layout.channel_axis, layout.transposed, layout.groups)
+            tied.setdefault((parameter, arrangement, spec), []).append(op)
+    for ops in tied.values():
+        quantizers = [op.weight_quantizer for op in ops if op.weight_quantizer]
+        for op in ops:
+            op.weight_quantizer = min(quantizers, key=lambda quantizer: quantizer.codes.max)

@@ -1,0 +1,81 @@
+"""Estimating the range that a quantizer should cover: from one tensor, and across steps."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qat_plugin.config.qparams import EMA, MSE, Learned, MinMax, Percentile, QParams
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.scales import qparams_from_range
+from qat_plugin.numerics.tiling import Tiling
+
+SAMPLE_SIZE = 2**16
+_CLIP_RATIOS = tuple(0.9**power for power in range(24))  # 1 down to 0.09, as 2 bits need
+_DECAY = 0.99
+
+
+def observer_of(qparams: QParams) -> QParams:
+    return qparams.init if isinstance(qparams, Learned) else qparams
+
+
+def estimate_range(x: Tensor, spec: QuantSpec, codes: Format, tiling: Tiling) -> tuple[Tensor, Tensor]:
+    """Return the low and high end for each scale of `x`. Where `x` holds inf or NaN, so does an end."""
+    x = x.detach()
+    low, high = tiling.min_max(x)
+    observer = observer_of(spec.qparams)
+    if not isinstance(observer, Percentile | MSE):
+        return low, high
+    rows = thin(tiling.rows(x)).float()
+    if isinstance(observer, Percentile):
+        inner_low, inner_high = _percentiles(rows, observer.q)
+    else:
+        inner_low, inner_high = _least_error(rows, low.flatten(), high.flatten(), spec, codes)
+    finite = (high - low).isfinite()
+    return inner_low.view_as(low).where(finite, low), inner_high.view_as(high).where(finite, high)
+
+
+def merge_range(qparams: QParams, kept: Tensor, seen: Tensor, count: Tensor) -> Tensor:
+    """Merge a step's range into the one kept from `count` earlier steps. Both are (-low, high)."""
+    observer = observer_of(qparams)
+    if isinstance(observer, MinMax):
+        return torch.maximum(kept, seen)
+    decay = observer.decay if isinstance(observer, EMA) else _DECAY
+    # A plain mean at first, or the first batch would outweigh the next hundred.
+    return torch.lerp(kept, seen, (1 / (count + 1)).clamp(min=1 - decay))
+
+
+def thin(x: Tensor, size: int = SAMPLE_SIZE) -> Tensor:
+    """Keep about `size` evenly spaced values along the last dimension."""
+    stride = x.shape[-1] // size
+    if stride < 2:
+        return x
+    # A stride that shares a factor with the channel count or width would miss whole channels.
+    while math.gcd(stride, x.shape[-1]) > 1:
+        stride += 1
+    return x[..., ::stride]
+
+
+def _percentiles(rows: Tensor, q: float) -> tuple[Tensor, Tensor]:
+    tail = 1 + round((rows.shape[1] - 1) * (100 - q) / 100)
+    return rows.topk(tail, largest=False).values[:, -1], rows.topk(tail).values[:, -1]
+
+
+def _least_error(
+    rows: Tensor, low: Tensor, high: Tensor, spec: QuantSpec, codes: Format
+) -> tuple[Tensor, Tensor]:
+    def error(low: Tensor, high: Tensor) -> Tensor:
+        scale, zero_point = qparams_from_range(low, high, codes, symmetric=spec.symmetric)
+        return (fake_quantize(rows, scale, zero_point, codes, Tiling(0)) - rows).square_().sum(1)
+
+    def shrink(base: Tensor, errors: list[Tensor]) -> Tensor:
+        return base * torch.stack(errors).argmin(0).float().mul(math.log(_CLIP_RATIOS[1])).exp()
+
+    errors = [error(low * ratio, high * ratio) for ratio in _CLIP_RATIOS]
+    high = shrink(high, errors)
+    if not spec.symmetric:
+        # The two tails of an activation such as SiLU have nothing to do with each other.
+        errors = [error(low * ratio, high) for ratio in _CLIP_RATIOS]
+    return shrink(low, errors), high

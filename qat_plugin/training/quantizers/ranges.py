@@ -1,0 +1,168 @@
+"""Moving scales between steps: from the ranges that forward noted, and from the weights."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.config.qparams import Fixed
+from qat_plugin.config.schedule import Phase
+from qat_plugin.model import tree
+from qat_plugin.model.flow.signals import Span
+from qat_plugin.model.state import ModelState
+from qat_plugin.training.install import evaluating
+from qat_plugin.training.placement import points
+from qat_plugin.training.quantizers.observers import estimate_range, merge_range
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
+
+Reduce = Callable[[Tensor], object]  # combines a tensor across ranks, in place
+_SLOW_WORK_EVERY = 16  # steps
+
+
+class Ranges:
+    """All of a model's quantizers, in an order that every rank agrees on."""
+
+    def __init__(self, model: nn.Module, reduce_max: Reduce | None = None) -> None:
+        self.state: ModelState = tree.state_of(model)
+        self.activations = list(dict.fromkeys(point.quantizer for _, point in points(model)))
+        self.weights = [(layer, op) for _, layer, op in tree.weight_ops(model) if op.weight_quantizer]
+        self._reduce_max = reduce_max
+
+    @property
+    def quantizers(self) -> list[Quantizer]:
+        return [*self.activations, *dict.fromkeys(op.weight_quantizer for _, op in self.weights)]
+
+    @torch.no_grad()
+    def commit(self) -> None:
+        """End a step: merge what it saw, on all ranks, into the ranges, and derive the scales."""
+        state = self.state
+        groups: dict[object, list[ActivationQuantizer]] = {}
+        for quantizer in (q for q in self.activations if q.gathers):
+            alone = quantizer.seen.ndim > 1 or quantizer.spec.scale_format == "e4m3"
+            groups.setdefault(quantizer if alone else (quantizer.spec, quantizer.seen.device), []).append(
+                quantizer
+            )
+        seen = [torch.stack([q.seen for q in group], 1) for group in groups.values()]
+        if seen and self._reduce_max is not None:
+            flat = torch.cat([tensor.flatten() for tensor in seen])
+            self._reduce_max(flat)
+            seen = [
+                part.view_as(t) for part, t in zip(flat.split([t.numel() for t in seen]), seen, strict=True)
+            ]
+        for group, group_seen in zip(groups.values(), seen, strict=True):
+            if not state.quantize:  # only calibration may wait for the device on every step
+                self._warn_of_leaps(group, group_seen)
+            _merge(group, group_seen)
+        slow_work = not state.quantize or state.observed_steps % _SLOW_WORK_EVERY == 0
+        if slow_work or all(tensor.is_cpu for tensor in seen):
+            self._take_first_ranges()
+        if slow_work and state.quantize:
+            self._hold_weights(lambda quantizer: quantizer.searches and not quantizer.learned)
+        state.observed_steps += 1
+
+    def discard(self) -> None:
+        """Forget what an unfinished step saw."""
+        for quantizer in self.activations:
+            quantizer.seen.fill_(-math.inf)
+
+    def end_calibration(self) -> None:
+        """Switch fake quantization on, after the weight searches that are too slow for every forward."""
+        if self.state.phase < Phase.FAKE_QUANT:
+            self._hold_weights(lambda quantizer: quantizer.searches or quantizer.learned)
+            self.state.phase = Phase.FAKE_QUANT
+        self.state.quantize = True
+        self._take_first_ranges()
+
+    def freeze_weights(self) -> None:
+        self._hold_weights(lambda quantizer: quantizer.scale is None)
+
+    def thaw_weights(self) -> None:
+        for _, op in self.weights:
+            quantizer = op.weight_quantizer
+            held = quantizer.searches or quantizer.learned or quantizer.pinned
+            if not (held or isinstance(quantizer.spec.qparams, Fixed)):
+                quantizer.scale = quantizer.zero_point = None
+
+    def warn_of_odd_batches(self) -> None:
+        if not self.activations or "odd batches" in self.state.warned:
+            return
+        counts = torch.stack([quantizer.rejected.cpu() for quantizer in self.activations]).tolist()
+        # An output may well start at zero: residual branches are often initialized so.
+        names = [
+            quantizer.name
+            for quantizer, (not_finite, zeros) in zip(self.activations, counts, strict=True)
+            if not_finite or (zeros and quantizer.name.endswith(":input"))
+        ]
+        if names and self.state.first_time("odd batches"):
+            others = f" and {len(names) - 1} other quantizers" if names[1:] else ""
+            warnings.warn(
+                f"{names[0]}{others} got a training batch that held inf or NaN, or nothing but zeros. "
+                "Such batches are left out of the ranges; check the data and the loss.",
+                stacklevel=2,
+            )
+
+    def _warn_of_leaps(self, group: Sequence[ActivationQuantizer], seen: Tensor) -> None:
+        """The plan knows the first batch only, and a mask value may come with a later one."""
+        codes = group[0].codes
+        if seen.ndim > 2 or codes.is_float:
+            return
+        ends = torch.cat([torch.stack([q.range for q in group], 1), seen]).T.tolist()
+        for quantizer, (below, above, now_below, now_above) in zip(group, ends, strict=True):
+            before, now = Span(-below, above), Span(-now_below, now_above)
+            leaps = math.isfinite(now.width) and now.erases(before, codes.bits)
+            if leaps and self.state.first_time("leap"):
+                note = f"A later batch widened {quantizer.name} to ({now}), which erases ({before})"
+                self.state.range_notes += (note,)
+                warnings.warn(
+                    f"{note}. If that is a mask value, put such a batch first, or keep it from the quantizer "
+                    "with a Rule: float_output=True for an output, the scheme None for an input.",
+                    stacklevel=2,
+                )
+
+    def _take_first_ranges(self) -> None:
+        """Start the quantizers that have seen a usable batch by now. Finding out waits for the device."""
+        for quantizer in self.activations:
+            if not quantizer.ready and quantizer.count > 0:
+                quantizer.hold(*quantizer.from_range(-quantizer.range[0], quantizer.range[1]))
+
+    @torch.no_grad()
+    def _hold_weights(self, wanted: Callable[[Quantizer], bool]) -> None:
+        for layer, op in self.weights:
+            if wanted(quantizer := op.weight_quantizer) and not quantizer.pinned:
+                with evaluating(layer):
+                    source = op.weight_source(layer)
+                low, high = estimate_range(source, quantizer.spec, quantizer.codes, quantizer.tiling)
+                if op.trains_folded and self._reduce_max is not None:  # BatchNorm differs between ranks
+                    self._reduce_max(ends := torch.stack([-low, high]))
+                    low, high = -ends[0], ends[1]
+                quantizer.hold_for_weight(low, high)
+
+
+def _merge(group: Sequence[ActivationQuantizer], seen: Tensor) -> None:
+    """Update quantizers of one spec together. `seen` is [(-low, high), quantizer, *channels]."""
+    first, channels = group[0], [1] * (seen.ndim - 2)
+    kept = torch.stack([q.range for q in group], 1)
+    count, rejected = torch.stack([q.count for q in group]), torch.stack([q.rejected for q in group])
+    reach = seen.transpose(0, 1).flatten(1).amax(1)
+    # Zeros say nothing of a range, and would drag an average down.
+    usable = reach.isfinite() & (reach > 0)
+    rejected += torch.stack([reach == math.inf, (reach == 0) & (count == 0)], 1)
+    merged = merge_range(first.spec.qparams, kept, seen, count.view(-1, *channels))
+    kept = merged.where(usable.view(-1, *channels), kept)
+    count += usable
+    for key, values in (
+        ("range", kept.unbind(1)),
+        ("count", count.unbind()),
+        ("rejected", rejected.unbind()),
+    ):
+        torch._foreach_copy_([getattr(q, key) for q in group], values)
+    torch._foreach_copy_([q.seen for q in group], [torch.full_like(first.seen, -math.inf)] * len(group))
+
+    scale, zero_point = first.from_range(-kept[0], kept[1])
+    for key, update in (("scale", scale), ("zero_point", zero_point)):
+        held = [getattr(q, key) for q in group]
+        if update is not None and any(tensor is not None for tensor in held):
+            pairs = [pair for pair in zip(held, update.unbind(), strict=True) if pair[0] is not None]
+            torch._foreach_copy_([old for old, _ in pairs], [new for _, new in pairs])

@@ -1,0 +1,65 @@
+"""Holding the fast path against the NumPy reference, on a live model's own tensors."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qat_plugin.numerics import reference
+from qat_plugin.numerics.fake_quant import cpu
+from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.tiling import Tiling
+from qat_plugin.training.quantizers.observers import thin
+from qat_plugin.training.quantizers.quantizer import Quantizer
+
+_CHANNELS, _VALUES = 16, 256
+
+
+class Verifier:
+    """A probe that checks each quantizer once: the value that it really gave, and its gradient."""
+
+    def __init__(self) -> None:
+        self.checked: set[str] = set()
+
+    def __call__(
+        self, quantizer: Quantizer, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None
+    ) -> None:
+        if quantizer.name in self.checked or x.numel() == 0:
+            return
+        self.checked.add(quantizer.name)
+        stride = max(1, scale.numel() // _CHANNELS)
+        rows, got = (thin(quantizer.tiling.rows(t.detach())[::stride], _VALUES).cpu() for t in (x, result))
+        if not rows.isfinite().all():
+            return
+        scale = scale.detach().flatten()[::stride].cpu()
+        zero_point = None if zero_point is None else zero_point.detach().flatten()[::stride].cpu()
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        operands = (
+            rows.numpy(),
+            scale.to(rows.dtype).numpy(),
+            None if zero_point is None else zero_point.numpy(),
+        )
+        expected = torch.as_tensor(reference.fake_quantize(*operands, quantizer.codes, Tiling(0)))
+        _compare(quantizer, "value", got, expected.to(got.dtype))
+
+        # Identity hooks keep this small graph out of any activation checkpoint around it.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+            leaf = rows.clone().requires_grad_()
+            # One scale takes other code than a scale for each row.
+            tiling, index = (Tiling(), 0) if quantizer.tiling.axis is None else (Tiling(0), slice(None))
+            qparams = scale[index].clone(), None if zero_point is None else zero_point[index].clone()
+            if width := cpu.row_width(leaf, quantizer.codes, tiling):
+                cpu.fake_quantize(leaf, *qparams, quantizer.codes, width).result.sum().backward()
+            else:
+                fake_quantize(leaf, *qparams, quantizer.codes, tiling).sum().backward()
+        mask = reference.gradients(*operands, quantizer.codes, Tiling(0), np.ones_like(operands[0]))[0]
+        assert leaf.grad is not None
+        _compare(quantizer, "gradient", leaf.grad, torch.as_tensor(mask).to(leaf.dtype))
+
+
+def _compare(quantizer: Quantizer, what: str, got: Tensor, expected: Tensor) -> None:
+    if wrong := int((got != expected).sum()):
+        raise RuntimeError(
+            f"verify=True: the {what} of {quantizer.name} ({quantizer.spec}) differs from the NumPy "
+            f"reference in {wrong} of {got.numel()} places. This is a fault in qat_plugin or torch on this "
+            "device; do not deploy this model."
+        )

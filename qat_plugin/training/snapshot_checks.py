@@ -1,0 +1,119 @@
+"""Checking stored data: its version, and that quantizer state fits the model and schemes it is given to."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from qat_plugin.config.specs import Scheme, spec_from_data, spec_to_data
+from qat_plugin.model import tree
+from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layers.own_forward import may_be_unstored
+from qat_plugin.training.install import Choice
+
+Snapshot = dict[str, Any]
+
+
+def check_version(data: Any, newest: int, what: str) -> None:
+    version = data.get("version") if isinstance(data, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(
+            f"The {what} has no valid format version ({version!r}); it is damaged or not qat_plugin's."
+        )
+    if version > newest:
+        raise ValueError(
+            f"The {what} has format version {version}, and this qat_plugin reads up to {newest}. "
+            "Upgrade qat_plugin."
+        )
+
+
+@contextmanager
+def damage_reported(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"{what} is damaged or incomplete ({error!r}). Restore it from a copy.") from error
+
+
+def check_fits(model: nn.Module, snapshot: Snapshot) -> None:
+    modules, choices = tree.named_modules(model), choices_in(snapshot)
+    outputs = [name.removesuffix(":output") for name in snapshot["sites"] if name.endswith(":output")]
+    norms = [entry["norm"] for entry in snapshot["units"].values() if entry["norm"] is not None]
+    for name in (*choices, *outputs, *norms):
+        if name not in modules:
+            raise ValueError(
+                f"The saved state has a module {name!r} that this model lacks. "
+                "Load it into the model it came from."
+            )
+    for name, choice in choices.items():
+        layer = modules[name]
+        if choice.scheme is None or choice.float_reason:
+            continue
+        if (kind := kind_of(layer)) is None:
+            raise ValueError(
+                f"The saved state quantizes {name!r}, which here is a {type(layer).__name__}. "
+                "Load it into the model it came from, after the same calls of register_layer."
+            )
+        for layout in kind.layouts(layer):
+            op = tree.op_name(name, layout.key)
+            if op not in snapshot["units"] and may_be_unstored(kind, layout):
+                continue
+            shape, saved = layout.shape(layer), tuple(snapshot["units"][op]["shape"])
+            if shape != saved:
+                raise ValueError(
+                    f"The weight of {op!r} has the shape {saved} in the saved state, but {shape} in "
+                    "this model. Load it into the model it came from."
+                )
+
+
+def check_same_schemes(snapshot: Snapshot, asked: Mapping[str, Choice], seven_bit_weights: bool) -> None:
+    stored = choices_in(snapshot)
+    for name in {**stored, **asked}:
+        was, now = (choices.get(name, Choice()).scheme for choices in (stored, asked))
+        if was != now:
+            raise ValueError(
+                f"The layer {name!r} was trained with the scheme {_difference(was, now)}, but is now "
+                f"asked to have {_difference(now, was)}. Use the scheme and rules that it was trained with, "
+                "or load the weights alone into a float model to start again."
+            )
+        was_float, now_float = (choices.get(name, Choice()).float_output for choices in (stored, asked))
+        if was_float != now_float:
+            raise ValueError(
+                f"The module {name!r} was trained with float_output={was_float}, but is now asked to have "
+                f"{now_float}. Use the rules that it was trained with, or load the weights alone into a "
+                "float model to start again."
+            )
+    if snapshot["seven_bit_weights"] != seven_bit_weights:
+        was_range, now_range = ("7-bit", "8-bit") if snapshot["seven_bit_weights"] else ("8-bit", "7-bit")
+        raise ValueError(
+            f"The model was trained for the engine {snapshot['engine']!r} with {was_range} weights, but is "
+            f"now asked to have {now_range} ones. Use the engine and full_range_weights it was trained with."
+        )
+
+
+def choices_in(snapshot: Snapshot) -> dict[str, Choice]:
+    return {
+        name: Choice(
+            scheme_from_data(entry["scheme"]),
+            entry["float_reason"],
+            entry["excluded"],
+            entry.get("float_output", False),
+        )
+        for name, entry in snapshot["modules"].items()
+    }
+
+
+def scheme_to_data(scheme: Scheme | None) -> dict[str, Any] | None:
+    return None if scheme is None else {role: spec_to_data(spec) for role, spec in vars(scheme).items()}
+
+
+def scheme_from_data(data: dict[str, Any] | None) -> Scheme | None:
+    return (
+        None if data is None else Scheme(spec_from_data(data["weight"]), spec_from_data(data["activation"]))
+    )
+
+
+def _difference(scheme: Scheme | None, other: Scheme | None) -> str:
+    """Describe a scheme in just enough detail to tell it from the other."""
+    return "float" if scheme is None else repr(scheme) if str(scheme) == str(other) else str(scheme)

@@ -1,0 +1,162 @@
+"""Moving scale between neighbouring layers, channel by channel, without changing what they compute.
+
+Convolutions meet halfway between their weights' ranges (Nagel et al., arXiv 1906.04721); Linears halfway
+between their input's range and their weight's (Xiao et al., arXiv 2211.10438).
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.model import tree
+from qat_plugin.model.batchnorm import is_foldable, norm_affine
+from qat_plugin.model.calls import aside
+from qat_plugin.model.flow.record import Record
+from qat_plugin.numerics import products
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.quantizers.ranges import Reduce
+from qat_plugin.training.techniques.links import find_links
+
+_MOST_GAIN = 64.0
+
+
+class _Weight(NamedTuple):
+    layer: nn.Module
+    op: FakeQuantOp
+
+    @property
+    def stored(self) -> Tensor | None:
+        """None if the weight is computed from others, as a pruned or parametrized one is."""
+        return self.layer._parameters.get(self.op.layout.weight)
+
+    @property
+    def grouped(self) -> Tensor:
+        """A view as [groups, out, in, *kernel]."""
+        assert self.stored is not None
+        return self.op.layout.standardize(self.stored).unflatten(0, (self.op.layout.groups, -1))
+
+
+def equalize(
+    model: nn.Module, records: Sequence[Record], run: Callable[[], object], reduce_max: Reduce | None = None
+) -> list[str]:
+    """Equalize wherever that is exact, and say what was done and skipped. `run` calls the model."""
+    links, skipped = find_links(model, records)
+    modules = tree.named_modules(model)
+    weights = {name: _Weight(layer, op) for name, layer, op in tree.weight_ops(model)}
+    uses = Counter(parameter for module in model.modules() for parameter in module._parameters.values())
+    into_linears = {
+        link.source
+        for link in links
+        if isinstance(weights[link.readers[0]].op.layout.product, products.Linear)
+    }
+    notes = []
+    with aside(model, quantize=False):
+        peaks = _output_peaks({name: modules[name] for name in into_linears}, run)
+        for link in links:
+            source, readers = modules[link.source], [weights[name] for name in link.readers]
+            if not _are_unshared(source, readers, uses):
+                skipped |= dict.fromkeys(link.readers, "a weight is tied, or computed from others")
+                continue
+            ranges = peaks[link.source] if link.source in peaks else _row_ranges(source, weights.values())
+            if reduce_max is not None:
+                reduce_max(ranges)
+            if ranges.isinf().any():
+                skipped |= dict.fromkeys(link.readers, f"{link.source} does not scale by its weight")
+                continue
+            _move_gains(source, readers, _halfway(ranges, _column_ranges(readers)))
+            moved: list[Any] = [source.weight, *(reader.stored for reader in readers)]
+            remark = "" if all(it.requires_grad for it in moved) else ", which rescaled a frozen weight"
+            notes.append(f"{', '.join(link.readers)} equalized with {link.source}{remark}")
+    return notes + [f"{name} not equalized: {reason}" for name, reason in skipped.items()]
+
+
+def _are_unshared(source: nn.Module, readers: Sequence[_Weight], uses: Counter[Any]) -> bool:
+    changed = [source._parameters.get("weight"), *(reader.stored for reader in readers)]
+    if getattr(source, "bias", None) is not None:
+        changed.append(source._parameters.get("bias"))
+    return all(parameter is not None and uses[parameter] == 1 for parameter in changed)
+
+
+def _output_peaks(sources: dict[str, Any], run: Callable[[], object]) -> dict[str, Tensor]:
+    """The largest size of each channel on each source's last axis; inf where gains do not scale it."""
+
+    def note(peak: Tensor, source: Any, args: Any, kwargs: Any, output: Tensor) -> None:
+        is_other_norm = source.weight.ndim == 1 and not is_foldable(source)
+        if is_other_norm and not _scales_by_weight(source, args, kwargs, output):
+            peak.fill_(math.inf)
+        elif output.numel():
+            sizes = output.abs().nan_to_num(posinf=0).reshape(-1, len(peak))
+            peak.copy_(peak.maximum(sizes.amax(0)))
+
+    peaks = {name: it.weight.new_zeros(len(_rows(it)), dtype=torch.float32) for name, it in sources.items()}
+    with ExitStack() as stack:
+        for name, source in sources.items():
+            hook = source.register_forward_hook(partial(note, peaks[name]), prepend=True, with_kwargs=True)
+            stack.callback(hook.remove)
+        run()
+    return peaks
+
+
+def _scales_by_weight(norm: Any, args: Any, kwargs: Any, output: Tensor) -> bool:
+    """Try it: some norms multiply by `1 + weight`, or along another axis. Powers of two undo exactly."""
+    gains = 2.0 ** (1 + torch.arange(len(norm.weight), device=output.device) % 3).float()
+    if output.shape[-1:] != gains.shape:
+        return False
+    _scale_rows(norm, gains)
+    try:
+        return torch.allclose(norm.forward(*args, **kwargs).float(), output.float() * gains, 1e-2, 1e-6)
+    finally:
+        _scale_rows(norm, 1 / gains)
+
+
+def _row_ranges(source: Any, weights: Iterable[_Weight]) -> Tensor:
+    """The range of the weights that make each channel, with BatchNorm folded in."""
+    if not is_foldable(source):
+        return _rows(source).abs().flatten(1).amax(1).float()
+    ranges = norm_affine(source)[0].abs()
+    for layer, op in weights:
+        if op.norm is source:
+            return ranges * op.weight(layer).abs().flatten(1).amax(1)
+    return ranges
+
+
+def _column_ranges(readers: Sequence[_Weight]) -> Tensor:
+    """The range of the weights that read each channel."""
+    ranges = [reader.grouped.abs().transpose(1, 2).flatten(2).amax(2).flatten() for reader in readers]
+    return torch.stack(ranges).amax(0).float()
+
+
+def _halfway(before: Tensor, after: Tensor) -> Tensor:
+    """The gains that leave both sides with the geometric mean of their ranges."""
+    gains = (before / after).sqrt()
+    usable = gains.isfinite() & (gains > 0)
+    # Only the spread matters. A mean of 1 keeps the weights the size that the learning rate suits.
+    mean = gains.where(usable, math.nan).log().nanmean().exp()
+    return (gains / mean).where(usable, 1).clamp(1 / _MOST_GAIN, _MOST_GAIN)
+
+
+def _move_gains(source: nn.Module, readers: Sequence[_Weight], gains: Tensor) -> None:
+    _scale_rows(source, 1 / gains)
+    for reader in readers:
+        weight = reader.grouped
+        weight.mul_(gains.view(len(weight), 1, -1, *[1] * (weight.ndim - 3)))
+
+
+def _scale_rows(source: Any, gains: Tensor) -> None:
+    rows = _rows(source)
+    rows.mul_(gains.view(-1, *[1] * (rows.ndim - 1)))
+    if getattr(source, "bias", None) is not None:
+        source.bias.mul_(gains)
+
+
+def _rows(source: Any) -> Tensor:
+    """A view of a layer's or a norm's weight with the output channels first."""
+    attached = tree.attachment(source)
+    op = attached.ops.get("weight") if attached else None
+    return source.weight if op is None else op.layout.standardize(source.weight)
