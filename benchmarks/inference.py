@@ -20,7 +20,7 @@ from benchmarks import peers
 from benchmarks.timing import ratio, take_turns
 from qat_plugin import calibrate, convert, prepare, save_quantized
 
-TARGETS = ("x86", "onednn")
+ENGINES = ("x86", "onednn")
 
 
 def on_engine(engine: str, model: nn.Module, x: Tensor) -> None:
@@ -42,19 +42,19 @@ def measure(name: str, rounds: int) -> None:
         saved = sum(file.stat().st_size for file in Path(folder).iterdir())
     print(f"{name}: {saved / 1e6:.2f} MB saved, {float_bytes / saved:.2f} times smaller than float")
 
-    theirs = {engine: peers.torch_ao_converted(copy.deepcopy(net), batches, engine) for engine in TARGETS}
+    theirs = {engine: peers.torch_ao_converted(copy.deepcopy(net), batches, engine) for engine in ENGINES}
     for size in (1, 16):
         x = torch.randn(size, 3, 224, 224)
         contenders: dict[str, Callable[[], object]] = {
             "float": partial(net, x),
             "auto": partial(convert(prepared), x),
         }
-        for engine in TARGETS:
+        for engine in ENGINES:
             contenders[engine] = partial(convert(prepared, engine=engine), x)
             contenders[f"torch.ao {engine}"] = partial(on_engine, engine, theirs[engine], x)
         seconds = take_turns(contenders, rounds * (8 if size == 1 else 1))
         print(f"  batch {size}: float takes {1e3 * statistics.median(seconds['float']):.1f} ms")
-        for engine in ("auto", *TARGETS):
+        for engine in ("auto", *ENGINES):
             peer = seconds.get(f"torch.ao {engine}")
             beside = f"  time over torch.ao's {ratio(seconds[engine], peer)}" if peer else ""
             print(

@@ -1,6 +1,9 @@
 """Quantization-aware training for PyTorch Lightning: one callback, and a real integer model."""
 
-from qat_plugin import functional
+import sys
+from typing import TYPE_CHECKING, Any
+
+from qat_plugin import compatibility, functional
 from qat_plugin.config.qparams import EMA, MSE, Dynamic, Fixed, Learned, MinMax, Percentile
 from qat_plugin.config.rules import Rule
 from qat_plugin.config.schedule import Schedule
@@ -9,12 +12,19 @@ from qat_plugin.deploy.convert import convert
 from qat_plugin.deploy.saved import load_quantized, save_quantized
 from qat_plugin.export.compressed_tensors import export_compressed_tensors
 from qat_plugin.export.onnx.api import export_onnx
-from qat_plugin.lightning.callback import QATCallback
+from qat_plugin.fit.loop import QATLoop
 from qat_plugin.lightning.checkpoints import load_checkpoint
 from qat_plugin.model.layers.own_forward import register_layer
 from qat_plugin.training.calibrate import calibrate
 from qat_plugin.training.prepare import prepare
 from qat_plugin.training.techniques.mixed_precision import suggest_rules
+
+# Lightning takes seconds to import, and only the callback needs it. LightningCLI finds callbacks by name
+# among the classes that exist.
+if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" in sys.modules:
+    from qat_plugin.lightning.callback import QATCallback
+
+compatibility.serve_old_names()
 
 __all__ = [
     "EMA",
@@ -25,6 +35,7 @@ __all__ = [
     "MinMax",
     "Percentile",
     "QATCallback",
+    "QATLoop",
     "QuantSpec",
     "Rule",
     "Schedule",
@@ -41,3 +52,15 @@ __all__ = [
     "save_quantized",
     "suggest_rules",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "QATCallback":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from qat_plugin.lightning.callback import QATCallback
+
+    return QATCallback
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -88,3 +88,8 @@ class Learned(_Kind):
 
 
 QParams = MinMax | EMA | Percentile | MSE | Dynamic | Fixed | Learned
+
+
+def observer_of(qparams: QParams) -> QParams:
+    """What finds the range, which for a learned scale is only its start."""
+    return qparams.init if isinstance(qparams, Learned) else qparams

@@ -63,7 +63,7 @@ class Schedule:
                 raise self._out_of_order(first, second)
 
     def resolve(self, length: Time, steps_per_epoch: float) -> "Timeline":
-        """Place the marks in a run of this length. Whatever is unknown or unlimited is `inf`."""
+        """Place the milestones in a run of this length. Whatever is unknown or unlimited is `inf`."""
         milestones = {
             **_AUTO,
             **{key: milestone for key, milestone in vars(self).items() if milestone != "auto"},
@@ -82,7 +82,18 @@ class Schedule:
             times["freeze_qparams"] = times["freeze_bn"]
         room = min(steps_per_epoch, length.steps, steps["freeze_bn"], steps["freeze_qparams"])
         calibration_steps = int(max(1, min(_MOST_CALIBRATION_STEPS, room / 4)))
-        return Timeline(**times, calibration_steps=calibration_steps, steps_per_epoch=steps_per_epoch)
+        # After "auto", so much training follows that the running average serves better.
+        reestimate = NEVER if self.freeze_bn == "auto" else Time(*map(min, times["freeze_bn"], length))
+        return Timeline(
+            **times,
+            reestimate=reestimate,
+            calibration_steps=calibration_steps,
+            steps_per_epoch=steps_per_epoch,
+        )
+
+    @property
+    def counts_epochs(self) -> bool:
+        return any(_parse(key, milestone)[1] == "ep" for key, milestone in self._written().items())
 
     def _written(self) -> dict[str, int | str]:
         milestones = {key: milestone for key, milestone in vars(self).items() if milestone is not None}
@@ -104,6 +115,7 @@ class Timeline:
     start: Time
     freeze_bn: Time
     freeze_qparams: Time
+    reestimate: Time  # where BatchNorm's statistics stop moving, if they are to be estimated anew there
     calibration_steps: int
     steps_per_epoch: float
 
@@ -145,6 +157,7 @@ def _place(key: str, milestone: int | str | None, length: Time) -> Time:
     if length == NEVER:
         raise ValueError(
             f"Schedule's {key} is {milestone!r}, but the run has no end to take a percentage of. Set the "
-            "Trainer's max_steps or max_epochs, or count in steps or epochs: Schedule(0, '6ep', '8ep')."
+            "Trainer's max_steps or max_epochs, or QATLoop's total_steps, or count in steps or epochs: "
+            "Schedule(0, '6ep', '8ep')."
         )
     return Time(length.steps * amount / 100, length.epochs * amount / 100)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, get_args
+from typing import get_args
 
 from qat_plugin.config.qparams import Dynamic, Fixed, QParams
 from qat_plugin.config.values import as_flag, as_number
@@ -10,7 +10,7 @@ from qat_plugin.numerics.formats import Format, get_format
 from qat_plugin.numerics.scales import SCALE_FORMATS
 
 GRANULARITIES = ("tensor", "channel", "token", "block")
-_FLAGS = ("symmetric", "narrow_range")
+FLAGS = ("symmetric", "narrow_range")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class QuantSpec:
         fmt = get_format(self.format)
         if self.symmetric is None:  # as false, it would be the opposite of the default
             raise TypeError("symmetric is None; give True or False.")
-        for key in _FLAGS:
+        for key in FLAGS:
             object.__setattr__(self, key, as_flag(key, getattr(self, key)))
         if self.block_size is not None:
             object.__setattr__(self, "block_size", as_number("block_size", self.block_size, 32))
@@ -110,33 +110,3 @@ class Scheme:
 
     def __str__(self) -> str:
         return f"(weights {self.weight or 'float'}, activations {self.activation or 'float'})"
-
-
-def spec_to_data(spec: QuantSpec | None) -> dict[str, Any] | None:
-    """Return a spec as the plain data that checkpoints and saved models hold."""
-    return None if spec is None else {**vars(spec), "qparams": _qparams_to_data(spec.qparams)}
-
-
-def spec_from_data(data: dict[str, Any] | None) -> QuantSpec | None:
-    if data is None:
-        return None
-    return QuantSpec(**as_trained({**data, "qparams": _qparams_from_data(data["qparams"])}))
-
-
-def as_trained(stored: dict[str, Any]) -> dict[str, Any]:
-    """Stored fields as training read them. Version 0.1.0 took any flag by its truth, and True for 1."""
-    return {
-        key: bool(value) if key in _FLAGS else int(value) if isinstance(value, bool) else value
-        for key, value in stored.items()
-    }
-
-
-def _qparams_to_data(qparams: QParams) -> dict[str, Any]:
-    fields = {k: _qparams_to_data(v) if isinstance(v, QParams) else v for k, v in vars(qparams).items()}
-    return {"kind": type(qparams).__name__, **fields}
-
-
-def _qparams_from_data(data: dict[str, Any]) -> QParams:
-    kinds = {kind.__name__: kind for kind in get_args(QParams)}
-    fields = {k: _qparams_from_data(v) if isinstance(v, dict) else v for k, v in data.items() if k != "kind"}
-    return kinds[data["kind"]](**as_trained(fields))

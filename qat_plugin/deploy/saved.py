@@ -12,11 +12,12 @@ import torch
 from fsspec.core import url_to_fs
 from torch import Tensor, nn
 
-from qat_plugin.config.specs import QuantSpec, spec_from_data, spec_to_data
+from qat_plugin.config.specs import QuantSpec
+from qat_plugin.config.stored import check_version, damage_reported, spec_from_data, spec_to_data
 from qat_plugin.config.targets import target_of
 from qat_plugin.deploy.ort import ENGINE, run_in_onnxruntime
 from qat_plugin.export import integrity
-from qat_plugin.export.files import write_atomically
+from qat_plugin.export.files import DESCRIPTION, TENSORS, write_atomically
 from qat_plugin.inference import kernels
 from qat_plugin.inference.assemble import Parts, assemble, child_name
 from qat_plugin.inference.integer_op import IntegerOp
@@ -27,11 +28,9 @@ from qat_plugin.model.batchnorm import is_foldable
 from qat_plugin.model.layers import kind_of
 from qat_plugin.model.layers.own_forward import may_be_unstored
 from qat_plugin.model.layout import WeightLayout
-from qat_plugin.training.install import evaluating
-from qat_plugin.training.snapshot_checks import check_version, damage_reported
+from qat_plugin.model.tree import evaluating
 
 VERSION = 1
-DESCRIPTION, TENSORS = "model.json", "model.safetensors"
 # The description of tensors with this checksum, from before they arrive until `DESCRIPTION` is replaced too.
 _PENDING = DESCRIPTION + ".{:.16}.pending"
 

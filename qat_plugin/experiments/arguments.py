@@ -103,6 +103,7 @@ def _misfit(value: Any, parameter: inspect.Parameter | None, exact: bool) -> str
         slip = isinstance(value, str) and str not in kinds and _DECIMAL_COMMA.fullmatch(value)
         return how_to_write([float]) if slip else None
     scalar = declared and kinds <= {bool, int, float, NoneType}
+    wrong: object
     if isinstance(value, bool):
         wrong = bool not in kinds and (declared or str(parameter and parameter.default) not in ("0", "1"))
     elif isinstance(value, str):

@@ -13,7 +13,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from qat_plugin import QATCallback, QuantSpec, Rule, Schedule, Scheme
-from qat_plugin.config.specs import as_trained
+from qat_plugin.config.stored import as_trained
 
 _HERE = Path(__file__).resolve().parent
 # A wheel carries both folders here; a checkout has them at its root.
@@ -147,7 +147,7 @@ def quantization(config: DictConfig) -> dict[str, Any]:
 
 def callback(config: DictConfig, dirpath: Path | str) -> QATCallback:
     """`dirpath` holds unless the config has its own."""
-    options = {"dirpath": dirpath} | quantization(config) | given(config, OPTIONS)
+    options: dict[str, Any] = {"dirpath": dirpath} | quantization(config) | given(config, OPTIONS)
     return QATCallback(**options, schedule=Schedule(**config.schedule), compensate=config.compensate)
 
 

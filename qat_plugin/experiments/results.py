@@ -9,8 +9,8 @@ from typing import Any
 from rich.table import Column, Table
 from rich.text import Text
 
+from qat_plugin.config.stored import check_version
 from qat_plugin.export.files import write_atomically
-from qat_plugin.training.snapshot_checks import check_version
 
 VERSION, FILE = 1, "results.json"
 LABELS = {

@@ -11,7 +11,7 @@ from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
-from qat_plugin import calibrate, convert, export_onnx, prepare
+from qat_plugin import calibrate, convert, export_onnx, lightning_internals, prepare
 from qat_plugin.experiments import measure, provenance, stages
 from qat_plugin.experiments.config import OPTIONS, callback, given, pretraining, quantization, resolve
 from qat_plugin.experiments.results import Measurement, Results, read_results, write_results
@@ -76,7 +76,7 @@ def _check_and_load(config: DictConfig, folder: Path, in_sweep: bool) -> _Bench:
         )
     for stage in filter(None, (pretraining(config), config)):
         trainer = stages.build_trainer(stage, folder, "check")
-        if in_sweep and type(trainer.strategy.launcher).__name__ == "_SubprocessScriptLauncher":
+        if in_sweep and lightning_internals.reruns_script(trainer):
             raise ValueError(
                 "DDP would start the whole sweep again on each rank. Add trainer.strategy=ddp_spawn."
             )

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.deploy import saved
-from qat_plugin.export.files import write_together
+from qat_plugin.export.files import DESCRIPTION, TENSORS, write_together
 from qat_plugin.extras import require
 from qat_plugin.inference.from_training import convert
 from qat_plugin.inference.integer_op import IntegerOp
@@ -34,9 +33,9 @@ def export_compressed_tensors(model: nn.Module, directory: str | os.PathLike[str
         model: A prepared or converted Hugging Face model, or any module that holds exactly one.
     """
     files, root = url_to_fs(os.fspath(directory))
-    if files.exists(f"{root}/{saved.DESCRIPTION}"):
+    if files.exists(f"{root}/{DESCRIPTION}"):
         raise FileExistsError(
-            f"{os.fspath(directory)} holds a model from save_quantized, whose {saved.TENSORS} would be "
+            f"{os.fspath(directory)} holds a model from save_quantized, whose {TENSORS} would be "
             "overwritten. Name another folder."
         )
     net = _only_transformer(model)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from fsspec.core import url_to_fs
 
+DESCRIPTION, TENSORS = "model.json", "model.safetensors"  # the two files of a saved model
+
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     write_together({os.fspath(path): data})

@@ -1,15 +1,18 @@
-"""What the callback was asked for, and holding a module to it."""
+"""The schemes and the target that a fit was asked for, and holding a model to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from torch import nn
 
-from qat_plugin.config.rules import Rule, lineage
-from qat_plugin.config.schedule import Phase
+from qat_plugin.config.presets import resolve_scheme
+from qat_plugin.config.rules import Rule, check_rules, lineage
 from qat_plugin.config.specs import Scheme
-from qat_plugin.config.targets import Target
+from qat_plugin.config.targets import Target, target_of
+from qat_plugin.extras import require
+from qat_plugin.inference.kernels import resolve_engine
 from qat_plugin.model import tree
-from qat_plugin.model.state import ModelState
 from qat_plugin.training import snapshot, snapshot_checks
 from qat_plugin.training.after_prepare import changes
 from qat_plugin.training.prepare import choose, prepare_for
@@ -21,6 +24,19 @@ class Setup:
     rules: tuple[Rule, ...]
     target: Target
 
+    @classmethod
+    def of(cls, scheme: str | Scheme, rules: Sequence[Rule], engine: str, full_range_weights: bool) -> Self:
+        """Check a user's arguments."""
+        target = target_of(engine, full_range_weights=full_range_weights)
+        setup = cls(resolve_scheme(scheme), check_rules(rules), target)
+        if target.engine == "onnxruntime":
+            require("onnxruntime", extra="onnx")
+        else:
+            resolve_engine(target.engine)
+        if not rules:
+            target.check(setup.scheme)
+        return setup
+
     def prepare(self, module: nn.Module) -> None:
         """Prepare a float module, or check that a prepared one is prepared this way."""
         if tree.is_prepared(module):
@@ -28,9 +44,9 @@ class Setup:
             self.check(module, snapshot.take(module))
         else:
             prepare_for(module, self.scheme, self.rules, self.target)
-        state: ModelState = tree.state_of(module)
-        state.target, state.in_trainer = self.target, True
-        state.quantize = state.phase >= Phase.FAKE_QUANT
+        state = tree.state_of(module)
+        state.target, state.saved_apart = self.target, True
+        state.follow_phase()
 
     def check(self, module: nn.Module, saved: snapshot.Snapshot) -> None:
         asked = choose(module, self.scheme, self.rules, self.target)

@@ -12,19 +12,20 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._pytree import tree_leaves
 
+from qat_plugin import lightning_internals
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.inference.modules import FoldedNorm, IntegerLayer
 from qat_plugin.model import tree
+from qat_plugin.model.hooks import is_training_only
 from qat_plugin.model.layers import kind_of
 from qat_plugin.model.layers.base import Layer, float_class, layer_class, swap_class
+from qat_plugin.model.sharding import whole
 
 # Hooks that compute a tensor from others before each forward, and the suffixes of those others.
 WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
 _SOURCE_SUFFIXES = ("", "_orig", "_mask", "_g", "_v", "_u")
 _HOOK_TABLES = [key for key, value in vars(nn.Module()).items() if "hooks" in key and isinstance(value, dict)]
-_TRAINING_CODE = ("qat_plugin.training", "qat_plugin.lightning", "torch.distributed.fsdp")
-# Of a LightningModule. The last finds logged torchmetrics by their ids, which a copy does not share.
-_TRAINING_STATE = ("_compiler_ctx", "_device_mesh", "_metric_attributes")
+_FSDP = "torch.distributed.fsdp"
 
 Memo = dict[int, Any]
 
@@ -42,7 +43,7 @@ def copy_without_weights(
             memo[id(module)], states[module] = object.__new__(cls), _layer_state(module, ops[name])
         elif name in norms:
             states[module] = _norm_state(module)
-        elif type(module).__module__.startswith("torch.distributed.fsdp"):  # these refuse deepcopy
+        elif type(module).__module__.startswith(_FSDP):  # these refuse deepcopy
             memo[id(module)] = object.__new__(float_class(module))
             states[module] = {k: v for k, v in module.__getstate__().items() if "composable_api" not in k}
     for state in _reachable(model, states):
@@ -112,18 +113,18 @@ def _seed(memo: Memo, state: Mapping[str, Any]) -> None:
     """Tensors are copied here: deepcopy refuses one with a graph, such as a loss kept in a list."""
     for value in tree_leaves(list(state.values())):
         if isinstance(value, Tensor) and id(value) not in memo and not nn.parameter.is_lazy(value):
-            plain = tree.whole(value).detach().to("cpu", copy=True)
+            plain = whole(value).detach().to("cpu", copy=True)
             is_parameter = isinstance(value, nn.Parameter)
             memo[id(value)] = nn.Parameter(plain, value.requires_grad) if is_parameter else plain
         elif isinstance(value, tree.Attachment) or _is_training_hook(value):
             memo[id(value)] = _Dropped
-    memo.update({id(state[key]): None for key in _TRAINING_STATE if key in state})
+    memo.update({id(state[key]): None for key in lightning_internals.FIT_STATE if key in state})
 
 
 def _is_training_hook(value: Any) -> bool:
     function = value.hook if isinstance(value, nn.modules.module._WrappedHook) else value
-    return isinstance(function, FunctionType | MethodType) and (function.__module__ or "").startswith(
-        _TRAINING_CODE
+    return isinstance(function, FunctionType | MethodType) and (
+        is_training_only(function) or (function.__module__ or "").startswith(_FSDP)
     )
 
 

@@ -14,13 +14,13 @@ from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
 from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
 from qat_plugin.model import tree
 from qat_plugin.model.batchnorm import norm_affine
-from qat_plugin.model.state import ModelState
+from qat_plugin.model.layout import Qparams
+from qat_plugin.model.tree import evaluating
 from qat_plugin.training.after_prepare import changes
 from qat_plugin.training.after_prepare.first_call import stand_in_for_first_call
 from qat_plugin.training.fake_quant_op import FakeQuantOp
-from qat_plugin.training.install import evaluating
 from qat_plugin.training.placement import points
-from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Qparams
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,12 +31,13 @@ def convert(model: Model, *, engine: str | None = None) -> Model:
     Args:
         engine: Where to run it. By default, the engine that it was prepared for.
     """
-    state: ModelState = tree.state_of(model)
+    model = cast(Model, tree.unwrapped(model))
+    state = tree.state_of(model)
     target = state.target if engine is None else target_of(engine)
     kernels.resolve_engine(target.engine)
     for _, _, op in tree.weight_ops(model, with_copies=True):
         target.check(op.scheme)
-    if not state.observed_steps and not all(point.quantizer.ready for _, point in points(model)):
+    if not state.progress.observed_steps and not all(point.quantizer.ready for _, point in points(model)):
         raise ValueError(
             "The model's activations have no ranges yet. Call calibrate(model, batches), or fit it with "
             "QATCallback, before convert."
@@ -92,10 +93,12 @@ def _unquantized_copies(model: nn.Module) -> set[nn.Module]:
     """The modules of the copies that compute in float, such as a frozen teacher."""
     modules: set[nn.Module] = set()
     for name, copy in tree.copies(model).items():
-        state: ModelState = tree.state_of(copy)
-        if not state.quantize:
+        state = tree.state_of(copy)
+        if not state.mode.quantize:
             modules.update(copy.modules())
-        elif not state.observed_steps and not all(point.quantizer.ready for _, point in points(copy)):
+        elif not state.progress.observed_steps and not all(
+            point.quantizer.ready for _, point in points(copy)
+        ):
             warnings.warn(
                 f"{name!r} was copied before there were ranges, so its activations stay float. Copy it "
                 "after calibrate, or calibrate it too.",

@@ -188,11 +188,11 @@ class IntegerOp(Frozen):
         for part in (*self._modules.values(), self.norm):
             if part is not None:
                 tensors += part._buffers.values()
-        cache = self.cache.get("snapshot")
+        cache = self.cache.get("kernels")
         if cache is None or not cache.matches(tensors):
             assert self.packed is not None
             length = self.packed.shape[0] if bias is None else len(bias)
-            cache = self.cache["snapshot"] = KernelCache(tensors, length, self.layout.read_bias(layer))
+            cache = self.cache["kernels"] = KernelCache(tensors, length, self.layout.read_bias(layer))
         return cache
 
     def _linear(self, layer: Any) -> UnpackingLinear | None:

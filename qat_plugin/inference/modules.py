@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.inference import lazy_ops, strides
+from qat_plugin.inference import lazy_ops, strides  # noqa: F401 (lazy_ops registers its handlers)
 from qat_plugin.inference.kernels.interface import Grid
 from qat_plugin.inference.scope import hand_on
 from qat_plugin.inference.stored import Frozen, to_grid

@@ -51,7 +51,9 @@ def norm_format(x: Tensor) -> torch.memory_format:
 
 
 @lru_cache(maxsize=4096)
-def after_product(x: Geometry, op: products.Op, weight: tuple[int, ...], channels_last: bool) -> Geometry:
+def after_product(
+    x: Geometry, op: products.Product, weight: tuple[int, ...], channels_last: bool
+) -> Geometry:
     """`weight` is the shape [out, in, ...], and `channels_last` says how the float model stored it."""
     shape = op.output_shape(x.shape, weight)
     if min(shape) < 0 or (0 in shape and 0 not in x.shape):

@@ -60,19 +60,19 @@ class LayerOutput(NamedTuple):
     """A layer's product, not yet computed, with or without its BatchNorm."""
 
     op: Any
-    snapshot: Any  # the weight op's, when the layer was called
+    cache: Any  # the weight op's, when the layer was called
     input: Deferred
     input_shape: tuple[int, ...]
     folded: bool
 
     def codes(self, grid: Grid) -> Deferred:
-        codes = Deferred(self.op.kernel_for(self.snapshot, self.input_shape, self.folded, grid), self.input)
+        codes = Deferred(self.op.kernel_for(self.cache, self.input_shape, self.folded, grid), self.input)
         if grid.low == 0 and grid.high == 255:
             return codes
         return Deferred(lambda tensor: tensor.clamp_(grid.low, grid.high), codes)
 
     def real(self) -> Tensor:
-        return self.op.kernel_for(self.snapshot, self.input_shape, self.folded, None)(self.input.get())
+        return self.op.kernel_for(self.cache, self.input_shape, self.folded, None)(self.input.get())
 
 
 class Sum(NamedTuple):

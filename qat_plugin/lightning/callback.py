@@ -1,7 +1,6 @@
 """The plugin."""
 
 import os
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -10,22 +9,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from qat_plugin.config.presets import resolve_scheme
-from qat_plugin.config.rules import Rule, check_rules
+from qat_plugin import lightning_internals
+from qat_plugin.config.rules import Rule
 from qat_plugin.config.schedule import Phase, Schedule
 from qat_plugin.config.specs import Scheme
-from qat_plugin.config.targets import target_of
-from qat_plugin.config.values import check_flags
-from qat_plugin.extras import require
+from qat_plugin.config.stored import check_version
+from qat_plugin.fit.options import Options, check_schedule
 from qat_plugin.fit.setup import Setup
-from qat_plugin.inference.kernels import resolve_engine
 from qat_plugin.lightning import hooks, host, results, spawn
-from qat_plugin.lightning.aids import Options
 from qat_plugin.model import tree
+from qat_plugin.report.monitor import Monitor
 from qat_plugin.report.report import Report
 from qat_plugin.training.after_prepare.copies import Copies
-from qat_plugin.training.driver import Run
-from qat_plugin.training.snapshot_checks import check_version
+from qat_plugin.training.driver import Driver
 from qat_plugin.training.techniques.distillation import teacher_of
 
 # These put their average into the module itself, whenever it is used.
@@ -51,6 +47,9 @@ class QATCallback(spawn.KeepsResults, Callback):
         verify: At each change of phase, check every quantizer against a NumPy reference.
     """
 
+    # These exist during a fit only.
+    _driver: Driver | None = None
+    _monitor: Monitor | None = None
     _copies: Copies | None = None
 
     def __init__(
@@ -68,26 +67,13 @@ class QATCallback(spawn.KeepsResults, Callback):
         compensate: bool = False,
         verify: bool = False,
     ) -> None:
-        _join_lightning()
-        check_flags(equalize=equalize, compensate=compensate, verify=verify)
-        target = target_of(engine, full_range_weights=full_range_weights)
-        self._setup = Setup(resolve_scheme(scheme), check_rules(rules), target)
-        if target.engine == "onnxruntime":
-            require("onnxruntime", extra="onnx")
-        else:
-            resolve_engine(target.engine)
-        if not rules:
-            target.check(self._setup.scheme)
-        if not isinstance(schedule, Schedule):
-            raise TypeError(f"schedule is {schedule!r}; give a Schedule, such as Schedule(0, '60%', '80%').")
+        lightning_internals.pass_as_callback(QATCallback)
+        self._setup = Setup.of(scheme, rules, engine, full_range_weights)
+        self._options = Options(verify, distill, equalize, compensate)
         if convert_from not in ("last", "best"):
             raise ValueError(f"convert_from is {convert_from!r}; use 'last' or 'best'.")
-        if distill not in (None, "logits", "outputs"):
-            raise ValueError(f"distill is {distill!r}; use 'logits' for a classifier, 'outputs', or None.")
-        self._schedule, self._dirpath, self._best = schedule, dirpath, convert_from == "best"
-        self._options = Options(verify, distill, equalize, compensate)
+        self._schedule, self._dirpath, self._best = check_schedule(schedule), dirpath, convert_from == "best"
         self._teacher: dict[str, Tensor] = {}
-        self._run: Run | None = None
 
     @property
     def quantized_model(self) -> nn.Module:
@@ -104,6 +90,8 @@ class QATCallback(spawn.KeepsResults, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._teacher, self._results = {}, None
+            lightning_internals.check(trainer, ranks_anew=self._best)
+            spawn.bring_results_back(trainer)
             _check_only_one(trainer)
             host.check_strategy(trainer)
             results.check_can_finish(trainer, pl_module, self._dirpath, self._best)
@@ -111,56 +99,58 @@ class QATCallback(spawn.KeepsResults, Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         results.check_can_save(trainer, self._dirpath)
-        self._options.check(trainer)
-        host.check_layers(trainer)
+        _check_options(trainer, self._options)
         hooks.follow_swaps(pl_module)
         self._setup.prepare(pl_module)
         if self._options.distill and not self._teacher:
             self._teacher = teacher_of(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # First in line, so that what other callbacks run or save after a batch finds it complete.
-        others = [it for it in trainer.callbacks if it is not self]  # type: ignore[attr-defined]
-        trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
+        # So that what other callbacks run or save after a batch finds it complete.
+        lightning_internals.run_first(trainer, self)
         self._copies = Copies(pl_module, _holders(trainer), equalizes=self._options.equalize)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._run is None:
-            self._run = Run(trainer, self._schedule, batch_idx, self._options, self._teacher)
+        if self._driver is None:
+            timeline, logs = host.timeline_of(trainer, self._schedule, batch_idx), host.logs_of(trainer)
+            self._driver, self._monitor = self._options.start(
+                pl_module, timeline, host.host_of(trainer), self._teacher, lambda: trainer.global_step, logs
+            )
         if self._copies is not None:
             self._copies.update(search=batch_idx == 0)
-        before = self._run.state.phase
-        self._run.start_batch(batch_idx)
-        if self._best and before < Phase.FAKE_QUANT <= self._run.state.phase:
-            results.forget_best(trainer)
+        state, self._step = self._driver.state, trainer.global_step
+        before = state.progress.phase
+        host.begin_batch(trainer, self._driver, batch_idx)
+        if self._best and before < Phase.FAKE_QUANT <= state.progress.phase:
+            lightning_internals.forget_ranking(trainer)  # float scores would win for good
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._run is not None:
-            self._run.before_backward(loss)
+        if self._driver is not None:
+            self._driver.before_backward(loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is not None:
-            self._run.gradients.after_backward()
+        if self._driver is not None:
+            self._driver.after_backward()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._run is not None:
-            self._run.gradients.before_step(optimizer)
+        if self._driver is not None:
+            self._driver.on_optimizer_step(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._run is not None:
-            self._run.end_batch()
+        if self._driver is not None:
+            self._driver.end_batch(steps=trainer.global_step - self._step)
         if self._copies is not None:
             self._copies.update()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is not None:
-            self._run.leave_batch()
+        if self._driver is not None:  # a module can end an epoch from `on_train_batch_start`
+            self._driver.cancel_batch()
         self._update_copies(trainer)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -170,27 +160,27 @@ class QATCallback(spawn.KeepsResults, Callback):
         self._update_copies(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is not None:
-            self._run.end_epoch()
+        if self._driver is not None:
+            self._driver.end_epoch()
         self._update_copies(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         hooks.follow_swaps(pl_module)  # note the BatchNorms of new copies, before they are swapped back
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run, copies = self._run, self._copies
+        driver, monitor, copies = self._driver, self._monitor, self._copies
         self._stop()
         hooks.follow_swaps(pl_module)
         if copies is not None:
             copies.finish()
-        if tree.state_of(pl_module).phase == Phase.FLOAT:
+        if tree.state_of(pl_module).progress.phase == Phase.FLOAT:
             warnings.warn(
                 f"fit ended before Schedule(start={self._schedule.start!r}), so there is no quantized model. "
                 "Start earlier, or train for longer.",
                 stacklevel=2,
             )
         else:
-            self._finish(trainer, self._dirpath, run)
+            self._finish(trainer, self._dirpath, driver.techniques if driver else (), monitor)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop()
@@ -207,9 +197,9 @@ class QATCallback(spawn.KeepsResults, Callback):
         self._teacher = state_dict["teacher"] if self._options.distill else {}
 
     def _stop(self) -> None:
-        if self._run is not None:
-            self._run.stop()
-        self._run = self._copies = None
+        if self._driver is not None:
+            self._driver.stop()
+        self._driver = self._monitor = self._copies = None
 
     def _update_copies(self, trainer: Trainer) -> None:
         if tree.is_prepared(module := trainer.lightning_module):
@@ -224,21 +214,16 @@ class QATCallback(spawn.KeepsResults, Callback):
         return self._results
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None, "_copies": None, "_results": None}
+        return vars(self) | dict.fromkeys(("_driver", "_monitor", "_copies", "_results"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _join_lightning()  # a spawned worker is a new program
+        lightning_internals.pass_as_callback(QATCallback)  # a spawned worker is a new program
         vars(self).update(state)
 
 
 def _holders(trainer: Any) -> list[Callback]:
     """The callbacks that may keep a copy of the model, and evaluate it."""
-    return [
-        callback
-        for callback in trainer.callbacks
-        if not isinstance(callback, QATCallback)
-        and _SWAP_WEIGHTS.isdisjoint(cls.__name__ for cls in type(callback).__mro__)
-    ]
+    return [it for it in trainer.callbacks if not (isinstance(it, QATCallback) or _swaps_weights(it))]
 
 
 def _check_only_one(trainer: Any) -> None:
@@ -246,13 +231,21 @@ def _check_only_one(trainer: Any) -> None:
         raise ValueError("The Trainer has several QATCallbacks. Keep one, and give it rules.")
 
 
-def _join_lightning() -> None:
-    """Serve each copy of Lightning that the program has imported: `pytorch_lightning` has its own classes."""
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if (lightning := sys.modules.get(package)) is not None:
-            spawn.extend_launcher(lightning)
-            if not issubclass(QATCallback, lightning.Callback):
-                QATCallback.__bases__ += (lightning.Callback,)
+def _check_options(trainer: Any, options: Options) -> None:
+    options.check(trainer.lightning_module)
+    if options.distill and len(trainer.optimizers) > 1:
+        raise ValueError(
+            "distill adds to the loss, and with several optimizers there are several. Leave it out."
+        )
+    if options.equalize and any(map(_swaps_weights, trainer.callbacks)):
+        raise ValueError(
+            "equalize rescales weights, which must not be averaged with earlier ones. Equalize before "
+            "the fit, with calibrate(prepare(model), batches, equalize=True)."
+        )
 
 
-_join_lightning()  # now too, since `configure_callbacks` may make the callback in the workers only
+def _swaps_weights(callback: Callback) -> bool:
+    return not _SWAP_WEIGHTS.isdisjoint(cls.__name__ for cls in type(callback).__mro__)
+
+
+lightning_internals.pass_as_callback(QATCallback)  # LightningCLI looks at the class before it makes one

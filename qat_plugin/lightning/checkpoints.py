@@ -9,9 +9,8 @@ from qat_plugin.config.schedule import Phase
 from qat_plugin.lightning import hooks
 from qat_plugin.lightning.reading import Checkpoint, phase_of, read_checkpoint
 from qat_plugin.model import tree
-from qat_plugin.model.state import ModelState
 from qat_plugin.training import snapshot
-from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.transitions import start_quantizing
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -41,13 +40,13 @@ def load(model: nn.Module, checkpoint: Checkpoint) -> None:
     own, saved = model.state_dict(), _by_plain_name(checkpoint.get("state_dict", {}))
     _check_weights(_by_plain_name(own), saved, getattr(model, "strict_loading", True))
     snapshot.restore(model, checkpoint[snapshot.KEY])
-    state: ModelState = tree.state_of(model)
-    in_trainer, state.in_trainer = state.in_trainer, True
+    state = tree.state_of(model)
+    saved_apart, state.saved_apart = state.saved_apart, True
     model.load_state_dict(
         {k: saved[name] for k in own if (name := tree.plain_name(k)) in saved}, strict=False
     )
-    state.in_trainer = in_trainer
-    Ranges(model).end_calibration()
+    state.saved_apart = saved_apart
+    start_quantizing(model)
     hooks.install(model)
 
 

@@ -4,17 +4,20 @@ Weights-only checkpoints skip the hooks of callbacks, so these extend the module
 """
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from qat_plugin import lightning_internals
 from qat_plugin.config.schedule import Phase
+from qat_plugin.config.stored import damage_reported
 from qat_plugin.fit.setup import Setup
-from qat_plugin.lightning import norms
 from qat_plugin.lightning.reading import Checkpoint, phase_of
-from qat_plugin.model import tree
-from qat_plugin.model.state import ModelState
+from qat_plugin.model import batchnorm, tree
+from qat_plugin.model.hooks import training_only
 from qat_plugin.training import snapshot, snapshot_checks
+from qat_plugin.training.placement import set_output
 from qat_plugin.training.snapshot import KEY
 
 _NAMES = ("on_save_checkpoint", "on_load_checkpoint")
@@ -25,8 +28,9 @@ class _Hooks:
         self.module = module
         self.setup: Setup | None = None  # while a Trainer with the callback has the module
         self.replaced = {name: vars(module)[name] for name in _NAMES if name in vars(module)}
-        self.norms = norms.find(module)
+        self.norms = batchnorm.find(module)
 
+    @training_only
     def save(self, checkpoint: Checkpoint) -> None:
         if tree.is_prepared(self.module):
             follow_swaps(self.module)
@@ -37,6 +41,7 @@ class _Hooks:
                 metadata.update({} if name else {KEY: checkpoint[KEY]})
         call_own(self.module, "on_save_checkpoint", checkpoint)
 
+    @training_only
     def load(self, checkpoint: Checkpoint) -> None:
         module = self.module
         call_own(module, "on_load_checkpoint", checkpoint)
@@ -46,7 +51,7 @@ class _Hooks:
             metadata.pop(KEY, None)
         if phase_of(checkpoint) > Phase.FLOAT:
             if self.setup is not None:
-                with snapshot_checks.damage_reported("The checkpoint's quantizer state"):
+                with damage_reported("The checkpoint's quantizer state"):
                     snapshot_checks.check_fits(module, checkpoint[KEY])
                     self.setup.check(module, checkpoint[KEY])
             snapshot.restore(module, checkpoint[KEY])
@@ -55,12 +60,13 @@ class _Hooks:
         elif KEY in checkpoint and self.setup is not None:
             self.setup.prepare(module)
         if tree.is_prepared(module):
-            state: ModelState = tree.state_of(module)
-            state.origin = snapshot.origin_in(checkpoint[KEY]) if KEY in checkpoint else None
-            state.quantize, state.in_trainer = state.phase >= Phase.FAKE_QUANT, True
+            state = tree.state_of(module)
+            state.progress.origin = snapshot.origin_in(checkpoint[KEY]) if KEY in checkpoint else None
+            state.follow_phase()
+            state.saved_apart = True
 
     def _warn_if_evaluated_in_float(self, checkpoint: Checkpoint) -> None:
-        trainer = self.module._trainer
+        trainer = lightning_internals.trainer_of(self.module)
         evaluates = trainer is not None and trainer.state.fn != "fit"
         expected = KEY in checkpoint or tree.is_prepared(self.module)
         if evaluates and expected and phase_of(checkpoint) < Phase.FAKE_QUANT:
@@ -92,9 +98,24 @@ def release(module: nn.Module) -> None:
 def follow_swaps(module: nn.Module) -> None:
     """Catch up with any BatchNorm that has been replaced since the last call."""
     if (hooks := _hooks(module)) is not None and tree.is_prepared(module):
-        norms.follow_swaps(module, hooks.norms)
+        _move_to_successors(module, hooks.norms)
     if hooks is not None:
-        hooks.norms = norms.find(module)
+        hooks.norms = batchnorm.find(module)
+
+
+def _move_to_successors(model: nn.Module, before: Mapping[str, nn.Module]) -> None:
+    """Move folds and quantizers to the modules that `sync_batchnorm` puts in at a fit's start and end."""
+    successors: dict[nn.Module, nn.Module] = {
+        before[name]: norm
+        for name, norm in batchnorm.find(model).items()
+        if before.get(name, norm) is not norm
+    }
+    for old, new in successors.items():
+        if (attached := tree.attachment(old)) is not None:
+            vars(tree.attach(new)).update(vars(attached))
+            set_output(new, attached.output)
+    for _, _, op in tree.weight_ops(model, with_copies=True):
+        op.norm = successors.get(op.norm, op.norm)
 
 
 def call_own(module: nn.Module, name: str, checkpoint: Checkpoint) -> None:
@@ -110,7 +131,7 @@ def _set_hold(module: nn.Module, setup: Setup | None) -> None:
     if (hooks := _hooks(module)) is not None:
         hooks.setup = setup
     if tree.is_prepared(module):
-        tree.state_of(module).in_trainer = setup is not None
+        tree.state_of(module).saved_apart = setup is not None
 
 
 def _hooks(module: nn.Module) -> _Hooks | None:

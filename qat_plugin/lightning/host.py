@@ -1,12 +1,17 @@
-"""The strategies that work, and the little that ranks must exchange."""
+"""A Trainer as the driver's host: the strategies that work, its clock and its loggers."""
 
-from functools import partial
+import math
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from qat_plugin.training.quantizers.ranges import Reduce
+from qat_plugin import lightning_internals
+from qat_plugin.config.schedule import Schedule, Time, Timeline
+from qat_plugin.fit.options import place_schedule
+from qat_plugin.model import tree
+from qat_plugin.report.monitor import Logs
+from qat_plugin.training.driver import Driver
+from qat_plugin.training.host import Host
 
 _SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 # These derive from supported ones, but flatten parameters or trace the step.
@@ -27,23 +32,55 @@ def check_strategy(trainer: Trainer) -> None:
         )
 
 
-def check_layers(trainer: Trainer) -> None:
-    """Refuse tensor parallelism, which shows in the hooks that it puts on the layers that it splits."""
-    for name, module in trainer.lightning_module.named_modules():
-        origins = (getattr(hook, "__module__", None) or "" for hook in module._forward_hooks.values())
-        if any(origin.startswith("torch.distributed.tensor") for origin in origins):
-            raise ValueError(
-                f"QATCallback cannot work with tensor parallelism, and {type(trainer.strategy).__name__} "
-                f"splits {name!r} that way. Set tensor_parallel_size=1, and shard with fully_shard (FSDP2)."
-            )
+def host_of(trainer: Trainer) -> Host:
+    module = trainer.lightning_module
+    return Host(module.device, trainer.precision_plugin.forward_context, module.print, trainer.world_size > 1)
 
 
-def reducer(trainer: Trainer, op: str) -> Reduce | None:
-    return partial(dist.all_reduce, op=getattr(dist.ReduceOp, op)) if trainer.world_size > 1 else None
+def timeline_of(trainer: Any, schedule: Schedule, batch_idx: int) -> Timeline:
+    """It counts from the start of the fit, or from the step at which the fit resumed a float one."""
+    module = trainer.lightning_module
+    progress = tree.state_of(module).progress
+    if progress.origin is None or trainer.global_step == 0:
+        progress.origin = _time(trainer, batch_idx)
+    # A smoke test should reach conversion, and its few batches leave the real milestones no room.
+    if trainer.fast_dev_run and schedule.start is not None:
+        schedule = Schedule(0, None) if schedule.freeze_bn is None else Schedule()
+    steps, epochs = (math.inf if n is None or n < 0 else n for n in (trainer.max_steps, trainer.max_epochs))
+    optimizers = 1 if module.automatic_optimization else max(1, len(trainer.optimizers))
+    length = Time(steps, epochs).since(progress.origin)
+    return place_schedule(module, schedule, length, _updates_per_epoch(trainer) * optimizers)
 
 
-def gather(trainer: Trainer, item: Any) -> list[Any]:
-    items = [item] * trainer.world_size
-    if trainer.world_size > 1:
-        dist.all_gather_object(items, item)
-    return items
+def logs_of(trainer: Any) -> Logs | None:
+    def steps_to_next() -> float:
+        every = trainer.log_every_n_steps
+        return -(lightning_internals.logger_step(trainer) + 1) % every if every else math.inf
+
+    def write(metrics: dict[str, float]) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=lightning_internals.logger_step(trainer))
+
+    return Logs(steps_to_next, write) if trainer.loggers else None
+
+
+def begin_batch(trainer: Trainer, driver: Driver, batch_idx: int) -> None:
+    driver.begin_batch(
+        _time(trainer, batch_idx).since(driver.state.progress.origin or Time(0, 0)),
+        opens_step=batch_idx % trainer.accumulate_grad_batches == 0,
+        opens_epoch=batch_idx == 0,
+        learns=not lightning_internals.skips_backward(trainer),
+        loss_scale=driver.host.loss_scale(getattr(trainer.precision_plugin, "scaler", None)),
+        accumulated=trainer.accumulate_grad_batches,
+        optimizers=trainer.optimizers,
+    )
+
+
+def _time(trainer: Trainer, batch_idx: int) -> Time:
+    updates = batch_idx // trainer.accumulate_grad_batches
+    return Time(trainer.global_step, trainer.current_epoch + updates / _updates_per_epoch(trainer))
+
+
+def _updates_per_epoch(trainer: Trainer) -> float:
+    updates = trainer.num_training_batches / trainer.accumulate_grad_batches
+    return updates if math.isinf(updates) else max(1, math.ceil(updates))

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from qat_plugin.config.schedule import Phase
+from qat_plugin.config.stored import check_version, damage_reported
 from qat_plugin.training.snapshot import KEY, VERSION
-from qat_plugin.training.snapshot_checks import check_version, damage_reported
 
 Checkpoint = dict[str, Any]
 _SHARDED_REST = "meta.pt"  # all that a sharded checkpoint holds besides weights and optimizers

@@ -9,6 +9,7 @@ from contextlib import suppress
 import torch
 from lightning.pytorch import Trainer
 
+from qat_plugin import lightning_internals
 from qat_plugin.export.files import write_atomically
 from qat_plugin.lightning import host
 
@@ -44,7 +45,7 @@ def _save(trainer: Trainer, path: str) -> str | None:
     """What went wrong. `Trainer.save_checkpoint` would leave the other ranks at its barrier if one failed."""
     failure = None
     try:
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint = lightning_internals.dump_checkpoint(trainer)
         if "ModelParallelStrategy" in host.strategy_names(trainer):
             trainer.strategy.save_checkpoint(checkpoint, path)
         elif trainer.is_global_zero:

@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -17,14 +17,16 @@ from qat_plugin.config.schedule import Phase
 from qat_plugin.deploy.convert import convert
 from qat_plugin.deploy.saved import check_free, save_quantized
 from qat_plugin.export.files import check_writable
-from qat_plugin.lightning import checkpoints, host, norms, reading
+from qat_plugin.lightning import checkpoints, host, reading
 from qat_plugin.lightning.rescue import rescue
 from qat_plugin.model import tree
 from qat_plugin.report.gather import make_report
+from qat_plugin.report.monitor import Monitor
 from qat_plugin.report.report import Report
 from qat_plugin.training import snapshot
-from qat_plugin.training.driver import Run
 from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.technique import Technique
+from qat_plugin.training.transitions import end_training
 
 Dirpath = str | os.PathLike[str] | None
 
@@ -72,29 +74,18 @@ def check_can_save(trainer: Trainer, dirpath: Dirpath) -> None:
         ) from failure
 
 
-def forget_best(trainer: Trainer) -> None:
-    """Make ModelCheckpoint rank anew, since float scores would win for good. Its files stay."""
-    ranking: Any = trainer.checkpoint_callback
-    if ranking is not None:
-        ranking.best_k_models, ranking.kth_best_model_path = {}, ""
-        ranking.best_model_path, ranking.best_model_score = "", None
-        ranking.kth_value = torch.tensor(torch.inf if ranking.mode == "min" else -torch.inf)
-
-
 def finish(
-    trainer: Trainer, dirpath: Dirpath, best: bool, run: Run | None
+    trainer: Trainer, dirpath: Dirpath, best: bool, techniques: Sequence[Technique], monitor: Monitor | None
 ) -> tuple[Results | None, RuntimeError | None]:
     """Return as much as could be made, and the error to raise once that is kept."""
     module, directory = trainer.lightning_module, _directory(trainer, dirpath)
     results = failure = None
     try:
-        norms.share_statistics(trainer)
-        _end_training(trainer, run)
+        _end_training(trainer, techniques)
         with weights_to_convert(trainer, best):
             results = Results(converted := convert(module), None)
-            precision = trainer.precision_plugin.forward_context
-            seen = (run.aids.sample, run.history, precision, run.aids.class_axes) if run else ()
-            results = Results(converted, report := make_report(module, converted, *seen))
+            report = monitor.report(converted) if monitor else make_report(module, converted)
+            results = Results(converted, report)
         if _saves(trainer, dirpath):
             save_quantized(converted, directory)
             report.save(directory)
@@ -112,18 +103,16 @@ def finish(
     return results, outcome
 
 
-def _end_training(trainer: Trainer, run: Run | None) -> None:
+def _end_training(trainer: Trainer, techniques: Sequence[Technique]) -> None:
     """Lightning has moved the module off its device by now, but none of our state."""
     module = trainer.lightning_module
     home, ranges = module.device, Ranges(module)
     # What calibration has gathered is on the device, where the ranks exchange it too.
-    away = ranges.state.phase < Phase.FAKE_QUANT and home != trainer.strategy.root_device
+    away = ranges.state.progress.phase < Phase.FAKE_QUANT and home != trainer.strategy.root_device
     try:
         if away:
             module.to(trainer.strategy.root_device)
-        if run is not None:
-            run.aids.compensate()
-        ranges.end_calibration()
+        end_training(module, techniques, host.host_of(trainer))
     finally:
         if away:
             module.to(home)

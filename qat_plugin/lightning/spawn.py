@@ -1,29 +1,25 @@
-"""Bringing the trained state back from `ddp_spawn` and `ddp_fork` workers.
+"""Bringing the trained state back from `ddp_spawn` and `ddp_fork` workers."""
 
-Lightning returns only weights and metrics to the parent, and calls no hook there. So this extends the pair
-of launcher methods that carry those; they do nothing more for a Trainer without a QATCallback.
-"""
-
-import functools
 import pickle
 import tempfile
 import traceback
 import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
-from qat_plugin.config.schedule import Phase
+from qat_plugin import lightning_internals
 from qat_plugin.deploy.convert import convert
 from qat_plugin.lightning import hooks
 from qat_plugin.lightning.results import Dirpath, Results, finish, weights_to_convert
 from qat_plugin.model import tree
+from qat_plugin.report.monitor import Monitor
 from qat_plugin.report.report import Report
 from qat_plugin.training import snapshot
-from qat_plugin.training.driver import Run
+from qat_plugin.training.technique import Technique
 
 
 class _Parcel(NamedTuple):
@@ -35,15 +31,17 @@ class _Parcel(NamedTuple):
 
 
 class KeepsResults:
-    """The part of the callback that a worker hands to its twin in the parent."""
+    """The part of the callback that a worker hands to the one in the parent."""
 
     _results: Results | None = None
     _failure: str | None = None
     _best = False
 
-    def _finish(self, trainer: Trainer, dirpath: Dirpath, run: Run | None) -> None:
-        self._results, failure = finish(trainer, dirpath, self._best, run)
-        if failure is not None and type(trainer.strategy.launcher).__name__ != "_MultiProcessingLauncher":
+    def _finish(
+        self, trainer: Trainer, dirpath: Dirpath, techniques: Sequence[Technique], monitor: Monitor | None
+    ) -> None:
+        self._results, failure = finish(trainer, dirpath, self._best, techniques, monitor)
+        if failure is not None and lightning_internals.spawning_launcher(trainer) is None:
             raise failure
         # A worker that raised would hand nothing back, so the parent raises. A full disk may stop that too.
         self._failure = None if failure is None else str(failure)
@@ -68,37 +66,44 @@ class KeepsResults:
                 self._results = Results(convert(trainer.lightning_module), parcel.report)
 
 
-@functools.cache
-def extend_launcher(lightning: ModuleType) -> None:
-    launcher = lightning.strategies.launchers._MultiProcessingLauncher
-    collect, recover = launcher.get_extra_results, launcher._recover_results_in_main_process
+class _Ticket:
+    """Names the file that holds a parcel. Unpickling it in the parent makes the launcher there fetch that.
 
-    @functools.wraps(collect)
-    def collect_ours_too(self: Any, trainer: Trainer) -> dict[str, Any]:
-        return {**collect(self, trainer), **_send(trainer)}
+    So it works even if `configure_callbacks` made the callback in the workers only.
+    """
 
-    @functools.wraps(recover)
-    def recover_ours_too(self: Any, output: Any, trainer: Trainer) -> None:
-        if snapshot.KEY not in output.extra:
-            return recover(self, output, trainer)
-        path = Path(output.extra[snapshot.KEY])
-        parcel = pickle.loads(path.read_bytes())
-        path.unlink()
-        # The layers must exist before their weights arrive. `_restore` warns if they cannot be built here.
-        with suppress(Exception):
-            trainer.lightning_module.configure_model()
-        recover(self, output, trainer)
-        restored = _restore(trainer, parcel)
-        if (callback := _callback(trainer)) is not None:
-            callback._unpack(trainer, parcel, restored)
-        if parcel.failure is not None:
-            raise RuntimeError(parcel.failure)
+    def __init__(self, launcher: type, path: str) -> None:
+        self.launcher, self.path = launcher, path
+        lightning_internals.extend_launcher(launcher, _send, _receive)
 
-    launcher.get_extra_results = collect_ours_too
-    launcher._recover_results_in_main_process = recover_ours_too
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Ticket, (self.launcher, self.path)
 
 
-def _send(trainer: Trainer) -> dict[str, str]:
+def bring_results_back(trainer: Trainer) -> None:
+    """In a worker, have the launcher take the trained state to the parent. Elsewhere, do nothing."""
+    if (launcher := lightning_internals.spawning_launcher(trainer)) is not None:
+        lightning_internals.extend_launcher(launcher, _send, _receive)
+
+
+def _receive(trainer: Trainer, sent: dict[str, Any], recover_weights: Callable[[], None]) -> None:
+    if snapshot.KEY not in sent:
+        return recover_weights()
+    path = Path(sent[snapshot.KEY].path)
+    parcel = pickle.loads(path.read_bytes())
+    path.unlink()
+    # The layers must exist before their weights arrive. `_restore` warns if they cannot be built here.
+    with suppress(Exception):
+        trainer.lightning_module.configure_model()
+    recover_weights()
+    restored = _restore(trainer, parcel)
+    if (callback := _callback(trainer)) is not None:
+        callback._unpack(trainer, parcel, restored)
+    if parcel.failure is not None:
+        raise RuntimeError(parcel.failure)
+
+
+def _send(trainer: Trainer) -> dict[str, _Ticket]:
     if (callback := _callback(trainer)) is None or trainer.state.fn != "fit":
         return {}
     if not tree.is_prepared(trainer.lightning_module):  # a Tuner's run
@@ -106,7 +111,7 @@ def _send(trainer: Trainer) -> dict[str, str]:
     # In a file: the parent reads the queue only once the workers have ended, and a full pipe stops them.
     with tempfile.NamedTemporaryFile(prefix="qat_plugin_", delete=False) as file:
         pickle.dump(callback._pack(trainer), file)
-    return {snapshot.KEY: file.name}
+    return {snapshot.KEY: _Ticket(type(trainer.strategy.launcher), file.name)}
 
 
 def _restore(trainer: Trainer, parcel: _Parcel) -> bool:
@@ -121,7 +126,8 @@ def _restore(trainer: Trainer, parcel: _Parcel) -> bool:
         )
         return False
     state = tree.state_of(module)
-    state.quantize, state.in_trainer = state.phase >= Phase.FAKE_QUANT, False
+    state.follow_phase()
+    state.saved_apart = False
     hooks.install(module)
     return True
 

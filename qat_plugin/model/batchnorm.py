@@ -1,9 +1,14 @@
-"""The arithmetic of folding BatchNorm and of the int32 bias, shared by training and conversion."""
+"""Finding, freezing and folding BatchNorm, and the int32 bias that it is folded into."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from qat_plugin.model.tree import whole
+from qat_plugin.model import tree
+from qat_plugin.model.sharding import whole
 
 # Half of int32's range, which leaves the other half to the sum of products.
 BIAS_LIMIT = 2**30
@@ -56,3 +61,25 @@ def _rounding(bias: Tensor, step: Tensor) -> Tensor:
     steps = bias / step
     # A bias beyond the limit has a step far below float32's precision; so does NaN, from a zero step.
     return torch.where(steps.abs() < BIAS_LIMIT, steps.round() * step - bias, 0)
+
+
+def find(model: nn.Module) -> dict[str, _BatchNorm]:
+    """The BatchNorms that keep running statistics."""
+    return {
+        name: module
+        for name, module in tree.named_modules(model).items()
+        if isinstance(module, _BatchNorm) and module.running_mean is not None
+    }
+
+
+@contextmanager
+def frozen(norms: Iterable[_BatchNorm]) -> Iterator[None]:
+    """For one batch only, so that between batches every module is in the mode that its owner chose."""
+    live = [norm for norm in norms if norm.training]
+    for norm in live:
+        vars(norm)["training"] = False
+    try:
+        yield
+    finally:
+        for norm in live:
+            vars(norm)["training"] = True

@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qat_plugin.model import tree
-from qat_plugin.model.flow.record import eagerly
 from qat_plugin.model.hooks import around_calls
-from qat_plugin.model.state import ModelState
-from qat_plugin.training.install import evaluating
+from qat_plugin.model.state import Mode
 
 
 class Call(NamedTuple):
@@ -30,24 +28,47 @@ class Call(NamedTuple):
 
 
 class CallCatcher:
-    """Finds the outermost modules with quantized layers that a step calls; there may be no `forward`."""
+    """Finds the outermost modules with quantized layers that a batch calls; there may be no `forward`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._watched = {name: module for name, module, it in tree.attachments(model) if it.state is not None}
         self._depth = 0
-        self.caught: list[tuple[Call, Any]] = []  # each with its output
-        self.listening = False
+        self.active = self._listening = False
+        self.batches: list[list[Call]] = []  # several only after `resume`
+        self._outputs: list[Any] = []
+        self.autocast: torch.dtype | None = None  # what the latest call ran under
 
-    @contextmanager
-    def catching(self) -> Iterator[None]:
-        self.caught, self.listening = [], True
-        with ExitStack() as stack:
-            for name, module in self._watched.items():
-                self._watch(name, module, stack)
-            yield
+    def catch(self, scope: ExitStack) -> None:
+        """Note the calls until `scope` closes."""
+        if self.active:
+            return
+        self.active = self._listening = True
+        self.batches, self._outputs = [[]], []
+        scope.callback(self._stop)
+        scope.enter_context(eagerly())  # compiled code would miss the hooks, or compile for each batch
+        for name, module in self._watched.items():
+            self._watch(name, module, scope)
+
+    def pause(self) -> list[tuple[Call, Any]]:
+        """Hand over the calls and outputs so far. Activation checkpointing repeats calls in backward."""
+        outputs, self._outputs, self._listening = self._outputs, [], False
+        return list(zip(self.batches[-1], outputs, strict=True)) if outputs else []
+
+    def resume(self) -> None:
+        """Go on after a backward, with the calls of another batch."""
+        if self.active:
+            self._listening = True
+            self.batches.append([])
+
+    def forget(self) -> None:
+        self.batches = []
+
+    def _stop(self) -> None:
+        self.active, self._outputs = False, []
+        self.batches = [calls for calls in self.batches if calls] or [[]]
         # Only these need hooks from now on, which spares deep models hundreds on every step.
-        self._watched = {call.name: self._watched[call.name] for call, _ in self.caught} or self._watched
-        self.listening = False
+        called = {call.name: self._watched[call.name] for calls in self.batches for call in calls}
+        self._watched = called or self._watched
 
     def _watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
         def enter() -> None:
@@ -55,8 +76,10 @@ class CallCatcher:
 
         def leave(args: Any, kwargs: Any, output: Any) -> None:
             self._depth -= 1
-            if self.listening and self._depth == 0 and output is not None:
-                self.caught.append((Call(name, args, kwargs), output))
+            if self._listening and self._depth == 0 and output is not None:
+                self.batches[-1].append(Call(name, args, kwargs))
+                self._outputs.append(output)
+                self.autocast = _autocast_of(module)
 
         stack.enter_context(around_calls(module, enter, leave))
 
@@ -64,15 +87,29 @@ class CallCatcher:
 @contextmanager
 def aside(model: nn.Module, **switches: Any) -> Iterator[None]:
     """Run in eval mode with these switches, leaving no trace in gradients, ranges or random state."""
-    state: ModelState = tree.state_of(model)
-    switches = {"observe": False, "in_step": False, "probe": None, "watch": None, "recorder": None} | switches
-    before = {key: getattr(state, key) for key in switches}
-    vars(state).update(switches)
-    try:
-        with evaluating(model), torch.no_grad(), eagerly(), torch.random.fork_rng([]):
-            yield
-    finally:
-        vars(state).update(before)
+    state = tree.state_of(model)
+    switches = vars(Mode(quantize=state.mode.quantize)) | switches
+    with (
+        state.using(**switches),
+        tree.evaluating(model),
+        torch.no_grad(),
+        eagerly(),
+        torch.random.fork_rng([]),
+    ):
+        yield
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Run compiled modules as plain Python, since compiled code ignores new hooks."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def _autocast_of(module: nn.Module) -> torch.dtype | None:
+    device = next((parameter.device.type for parameter in module.parameters()), "cpu")
+    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if enabled else None
 
 
 def main_output(output: Any) -> Tensor | None:

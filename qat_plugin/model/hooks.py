@@ -1,10 +1,34 @@
-"""Seeing a module's calls for a while."""
+"""Hooks that serve training only, and seeing a module's calls for a while."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
+
+from qat_plugin import lightning_internals
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+
+
+def training_only(hook: Hook) -> Hook:
+    """Tag a function or method that is hung on modules, so that conversion leaves it behind."""
+    vars(hook)["qat_training_only"] = True
+    return hook
+
+
+def temporary(hook: Hook) -> Hook:
+    """Tag a hook that watches one batch, so that a copy made during that batch can be rid of it."""
+    vars(hook)["qat_temporary"] = True
+    return training_only(hook)
+
+
+def is_temporary(hook: object) -> bool:
+    return getattr(hook, "qat_temporary", False)
+
+
+def is_training_only(hook: object) -> bool:
+    return getattr(hook, "qat_training_only", False)
 
 
 @contextmanager
@@ -14,12 +38,13 @@ def around_calls(
     """Call `enter` before each forward, and `leave(args, kwargs, output)` after it, even if it raises."""
     real: list[bool] = []
 
+    @temporary
     def before(module: nn.Module, args: Any) -> None:
-        # Under DDP, Lightning runs `training_step` by calling the module with a stand-in for `forward`.
-        real.append(getattr(vars(module).get("forward"), "__name__", "") != "wrapped_forward")
+        real.append(not lightning_internals.is_redirected(module))
         if real[-1]:
             enter()
 
+    @temporary
     def after(module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         if real and real.pop():
             leave(args, kwargs, output)

@@ -1,11 +1,16 @@
-"""Where a layer keeps a weight, and how it uses it."""
+"""Where a layer keeps a weight, how it uses it, and which of its values share a scale."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from qat_plugin.config.specs import QuantSpec
 from qat_plugin.numerics.products import Product, swap_channels
+from qat_plugin.numerics.tiling import WHOLE, Tiling
+
+Qparams = tuple[Tensor, Tensor | None]  # a scale, and a zero point if there is one
 
 
 @dataclass(frozen=True)
@@ -44,3 +49,24 @@ class WeightLayout:
         if self.transposed:
             return swap_channels(weight, self.groups)
         return weight.movedim(0, self.channel_axis) if self.channel_axis else weight
+
+
+def tiled_shape(shape: tuple[int, ...], spec: QuantSpec) -> tuple[int, ...]:
+    """Blocks run across a kernel's positions too, or a depthwise weight would have a scale for each value."""
+    return (shape[0], math.prod(shape[1:])) if spec.block_size else shape
+
+
+def weight_tiling(spec: QuantSpec) -> Tiling:
+    """The tiling of a weight laid out as [out, in, ...], in its `tiled_shape`."""
+    return {"tensor": Tiling(), "channel": Tiling(0), "block": Tiling(1, spec.block_size)}[spec.granularity]
+
+
+def rows_of(qparams: Qparams, rows: Tensor | slice) -> Qparams:
+    """The qparams of some rows of a weight."""
+    scale, zero_point = qparams
+    return qparams if scale.ndim == 0 else (scale[rows], None if zero_point is None else zero_point[rows])
+
+
+def activation_tiling(spec: QuantSpec, channel_axis: int) -> Tiling:
+    block_size = WHOLE if spec.granularity == "token" else spec.block_size
+    return Tiling() if spec.granularity == "tensor" else Tiling(channel_axis, block_size)

@@ -1,14 +1,9 @@
-"""What FSDP2 does to parameters: it swaps them for each forward, and may cast them."""
+"""What sharding does to parameters. FSDP2 swaps them for each forward, and may cast them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from qat_plugin.model import tree
-
-_DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
 
 
 def reshard(model: nn.Module) -> None:
@@ -22,23 +17,43 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def note_param_dtypes(model: nn.Module) -> None:
-    """Tell each weight op what `MixedPrecisionPolicy` casts its weight and its BatchNorm to, if anything."""
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a tensor that FSDP has sharded. Every rank must call this together."""
+    mesh = getattr(tensor, "device_mesh", None)
+    return tensor if mesh is None else tensor.to(mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+
+
+def uses_fsdp2(model: nn.Module) -> bool:
+    return bool(_sharded(model))
+
+
+def refuse_unsupported(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        # Tensor parallelism shows in the hooks that it puts on the layers that it splits.
+        origins = (getattr(hook, "__module__", None) or "" for hook in module._forward_hooks.values())
+        if any(origin.startswith("torch.distributed.tensor") for origin in origins):
+            raise ValueError(
+                f"qat_plugin cannot work with tensor parallelism, which splits {name!r}. Set "
+                "ModelParallelStrategy's tensor_parallel_size=1, and shard with fully_shard (FSDP2)."
+            )
+        weights = module._parameters.values()
+        if any(hasattr(it, "_fsdp_flattened") or hasattr(it, "ds_id") for it in weights):
+            raise ValueError(
+                f"FSDP1 or DeepSpeed has flattened the weights of {name or 'the model'!r}, so their scales "
+                "cannot be kept right. Use DDP, or fully_shard (FSDP2)."
+            )
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def param_dtypes(model: nn.Module) -> dict[nn.Module | None, torch.dtype | None]:
+    """What `MixedPrecisionPolicy` casts each sharded module's parameters to, if anything."""
     casts: dict[nn.Module | None, torch.dtype | None] = {}
     for module in _sharded(model):  # outer ones first, so that the innermost policy holds
         casts |= dict.fromkeys(module.modules(), module._get_fsdp_state()._mp_policy.param_dtype)
-    for _, layer, op in tree.weight_ops(model):
-        # An adapter's base layer is the one that holds the weight.
-        owners = {"weight": getattr(layer, "base_layer", layer), "norm": op.norm}
-        op.param_dtypes = {key: dtype for key, owner in owners.items() if (dtype := casts.get(owner))}
-
-
-def dtypes_to_data(dtypes: Mapping[str, torch.dtype]) -> dict[str, dict[str, str]]:
-    return {"param_dtypes": {key: str(dtype) for key, dtype in dtypes.items()}} if dtypes else {}
-
-
-def dtypes_from_data(entry: dict[str, Any]) -> dict[str, torch.dtype]:
-    return {key: _DTYPES[name] for key, name in entry.get("param_dtypes", {}).items()}
+    return casts
 
 
 def _sharded(model: nn.Module) -> list[Any]:

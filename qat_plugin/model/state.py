@@ -1,52 +1,93 @@
-"""The state that all quantizers of one model share."""
+"""The state that all quantizers of one prepared model share."""
 
 import copy
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
 
 from qat_plugin.config.schedule import Phase, Time
 from qat_plugin.config.targets import Target
+from qat_plugin.model.weight_op import WeightOp
 
-# What holds for one batch only, and so must not live on in a copy made during it.
-_BETWEEN_BATCHES = {
-    **dict.fromkeys(("observe", "in_step", "measure"), False),
-    **dict.fromkeys(("probe", "watch", "recorder")),
-}
+T = TypeVar("T")
 
 
-@dataclass(eq=False)
-class ModelState:
-    target: Target
-    # Switches, which forward reads.
+class LayerRecorder(Protocol):
+    def layer(self, op: WeightOp, run: Callable[[], T], x: object) -> T:
+        """Call `run`, and note all that it does as one product of `x` with the op's weight."""
+
+    def note_weights(self, weights: Mapping[WeightOp, Tensor]) -> None:
+        """Inside `layer`: the layer's own code gets these, and only products with them are quantized."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    """All the switches that forward reads."""
+
     quantize: bool = True
-    observe: bool = False
-    in_step: bool = False
-    in_trainer: bool = False  # checkpoints then bring the quantizer state, apart from the state_dict
-    measure: bool = False
-    probe: Callable[..., None] | None = None  # called with (quantizer, x, result, scale, zero_point)
-    watch: Callable[..., None] | None = None  # called with (weight op, x, output) after each product
-    recorder: Any = None
-    # Progress.
+    observe: bool = False  # activation quantizers note the ranges that they see
+    in_step: bool = False  # this is a training batch, and no evaluation or side pass
+    measure: bool = False  # quantizers note their error, for the logs
+    skip: frozenset[WeightOp] = frozenset()  # these compute in float
+    on_quantize: Callable[..., None] | None = None  # gets (quantizer, x, result, scale, zero_point)
+    on_product: Callable[[Any, Tensor, Tensor], None] | None = None  # gets (op, x, output)
+    recorder: LayerRecorder | None = None
+
+
+@dataclass
+class Progress:
+    """How far training has come. Checkpoints hold it, so a resumed run starts like any other."""
+
     phase: Phase = Phase.FLOAT
-    origin: Time | None = None  # the point of the Trainer's run that the schedule counts from
-    generation: int = 0  # goes up whenever quantizers are replaced
+    origin: Time | None = None  # the point of the run that the schedule counts from
     planned: bool = False
     observed_steps: int = 0
     float_products: dict[str, int] = field(default_factory=dict)  # multiply-adds outside any QAT layer
     notes: list[str] = field(default_factory=list)  # for the plan: what was equalized or compensated
     range_notes: tuple[str, ...] = ()  # for the plan: which ranges were left out, or erase something
+
+
+@dataclass(eq=False)
+class ModelState:
+    target: Target
+    mode: Mode = Mode()
+    progress: Progress = field(default_factory=Progress)
+    generation: int = 0  # goes up whenever quantizers are replaced
+    saved_apart: bool = False  # a Trainer or QATLoop restores the quantizers, apart from the state_dict
     warned: set[str] = field(default_factory=set)
     converted_unseen: bool = False  # `convert` came before a first call
-    # Copies.
     copy_depth: int = 0  # 0 in the model that was prepared, 1 in a copy of it, and so on
     times_copied: int = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModelState":
-        twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self) | _BETWEEN_BATCHES, memo), copy_depth=self.copy_depth + 1)
+        """A copy made during a batch takes none of that batch's switches along."""
+        result = memo[id(self)] = copy.copy(self)
+        fields = vars(self) | {"mode": Mode(quantize=self.mode.quantize), "copy_depth": self.copy_depth + 1}
+        vars(result).update(copy.deepcopy(fields, memo))
         self.times_copied += 1
-        return twin
+        return result
+
+    def switch(self, **switches: Any) -> None:
+        """Change fields of the mode for good."""
+        self.mode = dataclasses.replace(self.mode, **switches)
+
+    @contextmanager
+    def using(self, **switches: Any) -> Iterator[None]:
+        """Change fields of the mode for a while."""
+        before = {key: getattr(self.mode, key) for key in switches}
+        self.switch(**switches)
+        try:
+            yield
+        finally:
+            self.switch(**before)
+
+    def follow_phase(self) -> None:
+        """Compute in float until the schedule's start. Outside a fit, even a fresh model quantizes."""
+        self.switch(quantize=self.progress.phase >= Phase.FAKE_QUANT)
 
     def first_time(self, topic: str) -> bool:
         """True once for each topic, so that a warning is not repeated on every step."""

@@ -1,27 +1,31 @@
 """What the plugin hangs on a model's modules, and finding it again."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from qat_plugin import lightning_internals
 from qat_plugin.config.rules import lineage
+from qat_plugin.config.specs import Scheme
+from qat_plugin.model.state import ModelState
 
-# Children that torch.compile and checkpoint_wrapper put between a module and its name.
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+# Children that torch.compile, checkpoint_wrapper and Fabric put between a module and its name.
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", lightning_internals.FABRIC_CHILD)
 
 
 @dataclass(eq=False)
 class Attachment:
     """A module's share of the quantized model. Any submodule can thus be converted or saved alone."""
 
-    state: Any = None  # the `ModelState` of a prepared model; None once converted
+    state: ModelState | None = None  # None once converted
     root: bool = False  # this is the module that was prepared
     engine: str | None = None  # set once converted
     ops: dict[str, Any] = field(default_factory=dict)  # a layer's weights, by their layouts' keys
     output: Any = None  # the quantizer on the module's output
-    scheme: Any = None  # what was asked for this layer
+    scheme: Scheme | None = None  # what was asked for this layer
     float_reason: str | None = None
     excluded: bool = False  # a rule keeps this module and its output in float
     shapes: dict[str, tuple[int, ...]] | None = None  # of a prepared layer's weights, by attribute
@@ -68,30 +72,30 @@ def check_is_module(model: object) -> None:
         raise TypeError(f"model is {model!r}; pass a module, such as MyModule(), and then the path.")
 
 
-def state_of(model: nn.Module) -> Any:
-    states = {attached.state for _, _, attached in attachments(model)} - {None}
+def state_of(model: nn.Module) -> ModelState:
+    states = {attached.state for _, _, attached in attachments(model) if attached.state}
     if len(states) > 1:
         raise ValueError(
             "Parts of this model were prepared separately. Prepare it once, as a whole, with rules."
         )
     if not states:
-        state = "is converted already" if is_converted(model) else "is not prepared"
+        problem = "is converted already" if is_converted(model) else "is not prepared"
         raise ValueError(
-            f"This {type(model).__name__} {state}. Pass a model that was fitted with QATCallback, "
+            f"This {type(model).__name__} {problem}. Pass a model that was fitted with QATCallback, "
             "loaded by load_checkpoint, or went through prepare and calibrate."
         )
     return states.pop()
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Modules by names that stay the same whether or not they are compiled or checkpointed."""
-    return {plain_name(name): module for name, module in model.named_modules()}
+    """Modules by names that stay the same whether or not they are compiled, checkpointed or wrapped."""
+    return {plain_name(name): module for name, module in unwrapped(model).named_modules()}
 
 
 def copies(model: nn.Module) -> dict[str, nn.Module]:
     """The submodules that were copied from a prepared one, such as a moving average.
 
-    Each keeps a context of its own, and whatever trains or calibrates the model passes it over.
+    Each keeps a state of its own, and whatever trains or calibrates the model passes it over.
     """
     return _split(model)[1]
 
@@ -120,7 +124,18 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Gather a tensor that FSDP has sharded. Every rank must call this together."""
-    mesh = getattr(tensor, "device_mesh", None)
-    return tensor if mesh is None else tensor.to(mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside what `fabric.setup` returned. Any other is itself."""
+    inner = lightning_internals.inside_fabric(model)
+    return model if inner is None else inner

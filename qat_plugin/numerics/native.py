@@ -29,7 +29,7 @@ _SIGNATURES = {
 @functools.cache
 def library() -> ctypes.CDLL | None:
     """The kernels of training."""
-    return build(Path(__file__).with_name("fake_quant/cpu.c"), _SIGNATURES)
+    return build(Path(__file__).parent / "fake_quant" / "cpu.c", _SIGNATURES)
 
 
 def build(source: Path, signatures: Mapping[str, str]) -> ctypes.CDLL | None:

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from qat_plugin.model.layout import rows_of
 from qat_plugin.numerics.arithmetic import clipped
 from qat_plugin.numerics.channels import Channel, worst_channel
 from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.sampling import SAMPLE_SIZE, thin
 from qat_plugin.report.errors import sqnr_db
 from qat_plugin.training.fake_quant_op import FakeQuantOp
-from qat_plugin.training.quantizers.observers import SAMPLE_SIZE, thin
-from qat_plugin.training.quantizers.quantizer import Quantizer, rows_of
+from qat_plugin.training.quantizers.quantizer import Quantizer
 
 # Bins of one width: across the clip range, and on either side of it. The two end bins take all beyond.
 INSIDE, OUTSIDE = 32, 8

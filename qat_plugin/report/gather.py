@@ -25,7 +25,7 @@ from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.quantizers.quantizer import Quantizer
 
 # Every other scheme's next step is float.
-_WIDER = {
+_WIDER: dict[object, str] = {
     PRESETS["w2a2"]: "w4a4",
     PRESETS["w4a4"]: "w8a8",
     PRESETS["w4a8"]: "w8a8",

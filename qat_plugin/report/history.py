@@ -29,7 +29,7 @@ class History:
 
     @torch.no_grad()
     def note(self, step: int, ranges: Ranges) -> None:
-        phase = ranges.state.phase.name.lower()
+        phase = ranges.state.progress.phase.name.lower()
         begins = phase not in self.phases
         self.phases[phase] = (step if begins else self.phases[phase][0], step)
         if self._points and step < self._points[-1].step + self._every and not begins:

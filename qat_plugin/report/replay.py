@@ -46,7 +46,7 @@ class Replay:
             raise ValueError("this fit ran no training batch through the model")
         self.model = model
         work = sum(op.multiply_adds for *_, op in tree.weight_ops(model))
-        work += sum(tree.state_of(model).float_products.values())
+        work += sum(tree.state_of(model).progress.float_products.values())
         smaller = [_cut(call, _MULTIPLY_ADDS_A_PASS / max(work, 1)) for call in sample]
         # The integer model is deployed without autocast. But a model may need it, or need its whole batch.
         *attempts, last = [(calls, it) for calls in (smaller, sample) for it in (nullcontext, precision)]
@@ -82,7 +82,7 @@ class Replay:
                     kept, *qparams
                 )
 
-        return error_stats, self.outputs(probe=probe)
+        return error_stats, self.outputs(on_quantize=probe)
 
     def integer_outputs(self, converted: nn.Module) -> list[Tensor]:
         with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
@@ -109,7 +109,7 @@ class Replay:
                 before = x.detach().clone() if isinstance(quantizer, ActivationQuantizer) else x.detach()
                 seen.append((quantizer, before, result.detach(), get_gradient_edge(result.requires_grad_())))
 
-        with aside(self.model, probe=probe), torch.enable_grad():
+        with aside(self.model, on_quantize=probe), torch.enable_grad():
             error = relative_error(self.floats, self._run(self.model))
             gradients = torch.autograd.grad(error / 2, [edge for *_, edge in seen], allow_unused=True)
         errors: Any = Counter()

@@ -11,7 +11,6 @@ from torch import nn
 from qat_plugin.model import tree
 from qat_plugin.model.batchnorm import is_foldable
 from qat_plugin.model.layers import kind_of
-from qat_plugin.model.state import ModelState
 from qat_plugin.numerics import native
 from qat_plugin.report.text import table
 from qat_plugin.training.fake_quant_op import FakeQuantOp
@@ -46,7 +45,7 @@ class Coverage:
 
 
 def coverage(model: nn.Module) -> Coverage:
-    state: ModelState = tree.state_of(model)
+    state = tree.state_of(model)
     ops = [(layer, op) for _, layer, op in tree.weight_ops(model) if op.weight_quantizer]
     # A tied weight counts once.
     sizes = {
@@ -54,7 +53,9 @@ def coverage(model: nn.Module) -> Coverage:
         for layer, op in ops
     }
     quantized = sum(op.multiply_adds for _, op in ops)
-    total = sum(op.multiply_adds for *_, op in tree.weight_ops(model)) + sum(state.float_products.values())
+    total = sum(op.multiply_adds for *_, op in tree.weight_ops(model)) + sum(
+        state.progress.float_products.values()
+    )
     reasons = {name: it.float_reason for name, _, it in tree.attachments(model) if it.float_reason}
     modules = tree.named_modules(model)
     listed = {name for name in reasons if kind_of(modules[name])}
@@ -62,18 +63,20 @@ def coverage(model: nn.Module) -> Coverage:
     return Coverage(
         weights=min(1.0, sum(sizes.values()) / max(1, sum(p.numel() for p in parameters))),
         multiply_adds=quantized / total if total else None,
-        float_layers=reasons | _float_copies(model) | (_unfolded_norms(model) if state.planned else {}),
+        float_layers=reasons
+        | _float_copies(model)
+        | (_unfolded_norms(model) if state.progress.planned else {}),
         float_products={
             where: count
-            for where, count in state.float_products.items()
+            for where, count in state.progress.float_products.items()
             if count and where.rpartition(":")[0] not in listed
         },
-        range_notes=state.range_notes,
+        range_notes=state.progress.range_notes,
     )
 
 
 def _float_copies(model: nn.Module) -> dict[str, str]:
-    names = [name for name, copy in tree.copies(model).items() if not tree.state_of(copy).quantize]
+    names = [name for name, copy in tree.copies(model).items() if not tree.state_of(copy).mode.quantize]
     return dict.fromkeys(names, "a copy from before fake quantization, until its weights move")
 
 
@@ -98,7 +101,7 @@ def _unfolded_norms(model: nn.Module) -> dict[str, str]:
 
 
 def describe_plan(model: nn.Module) -> str:
-    state: ModelState = tree.state_of(model)
+    state = tree.state_of(model)
     names = tree.names_of(model)
     rows = []
     for name, layer, attached in tree.attachments(model):
@@ -111,7 +114,7 @@ def describe_plan(model: nn.Module) -> str:
     lines = [
         heading,
         table(["Layer", "Weight", "Input", "Notes"], rows),
-        *state.notes,
+        *state.progress.notes,
     ]
     if any(parameter.is_cpu for parameter in model.parameters()) and native.library() is None:
         lines.append(f"Training uses plain torch ops: the faster fused kernel needs {native.NEEDS}.")

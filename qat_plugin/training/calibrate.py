@@ -11,11 +11,11 @@ from qat_plugin.config.values import check_flags
 from qat_plugin.model import tree
 from qat_plugin.model.calls import aside
 from qat_plugin.model.flow.record import recording
-from qat_plugin.model.state import ModelState
-from qat_plugin.training.placement import apply_plan
+from qat_plugin.training.host import Host
 from qat_plugin.training.quantizers.ranges import Ranges
-from qat_plugin.training.techniques import equalization
 from qat_plugin.training.techniques.compensation import Compensation
+from qat_plugin.training.techniques.equalization import Equalization
+from qat_plugin.training.transitions import plan_from, start_quantizing
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,28 +31,38 @@ def calibrate(
         compensate: Move the weights of Linears so that their rounding errors cancel on these inputs.
     """
     check_flags(equalize=equalize, compensate=compensate)
-    state: ModelState = tree.state_of(model)
-    if equalize and state.planned:
+    state = tree.state_of(model)
+    if equalize and state.progress.planned:
         raise ValueError(
             "equalize would spoil the ranges that this model has. Use it on a freshly prepared one."
         )
-    ranges, steps_before = Ranges(model), state.observed_steps
-    compensation = Compensation(model)
+    host = Host(print=lambda text: None)
+    compensation = Compensation(model, host) if compensate else None
+    ranges, steps_before = Ranges(model), state.progress.observed_steps
     with torch.inference_mode(False), aside(model, quantize=False, observe=True):
         for batch in batches:
-            if records := not state.planned:
-                ranges = _plan(model, batch, equalize)
+            run = partial(call, model, batch)
+            if records := not state.progress.planned:
+                with recording(model) as recorder:
+                    run()
+                plan_from(
+                    model,
+                    [recorder.record],
+                    recorder.samples,
+                    run,
+                    [Equalization(model, host)] if equalize else [],
+                )
+                ranges = Ranges(model)
             # The recording pass comes before equalizing, and its inputs are not watched.
-            if not records or equalize or compensate:
-                state.watch = compensation.watch if compensate else None
-                call(model, batch)
+            if not records or compensation:
+                with state.using(on_product=compensation and compensation.watch):
+                    run()
             ranges.commit()
-    if state.observed_steps == steps_before:
+    if state.progress.observed_steps == steps_before:
         raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
-    if compensate:
-        with torch.inference_mode(False):
-            state.notes += compensation.apply()
-    ranges.end_calibration()
+    if compensation:  # unlike a fit, also on a model that is fake-quantized already
+        compensation.on_start()
+    start_quantizing(model)
     ranges.warn_of_odd_batches()
     return model
 
@@ -61,14 +71,3 @@ def call(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
-
-
-def _plan(model: nn.Module, batch: Any, equalize: bool) -> Ranges:
-    with recording(model) as recorder:
-        call(model, batch)
-    apply_plan(model, [recorder.record], recorder.samples)
-    ranges = Ranges(model)
-    if equalize:
-        ranges.state.notes = equalization.equalize(model, [recorder.record], partial(call, model, batch))
-        ranges.discard()
-    return ranges

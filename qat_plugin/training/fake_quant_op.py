@@ -12,23 +12,16 @@ from qat_plugin.config.qparams import Fixed
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets import exchanges_codes
 from qat_plugin.model.batchnorm import norm_affine, rounded_bias
-from qat_plugin.model.layout import WeightLayout
+from qat_plugin.model.layout import Qparams, WeightLayout, rows_of, tiled_shape, weight_tiling
+from qat_plugin.model.sharding import whole
 from qat_plugin.model.state import ModelState
-from qat_plugin.model.tree import whole
 from qat_plugin.numerics.arithmetic import quantize
 from qat_plugin.numerics.fake_quant import cpu
 from qat_plugin.numerics.fake_quant.cpu import Compact, Fused
 from qat_plugin.numerics.fake_quant.saving import saving_compactly
 from qat_plugin.numerics.products import Conv
 from qat_plugin.training.quantizers.points import QuantizationPoint
-from qat_plugin.training.quantizers.quantizer import (
-    ActivationQuantizer,
-    Qparams,
-    Quantizer,
-    rows_of,
-    tiled_shape,
-    weight_tiling,
-)
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
 
 _CHUNK = 2**20
 
@@ -66,13 +59,13 @@ class FakeQuantOp:
 
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
         output = self.run(lambda: self._product(layer, x), x)
-        if self.state.watch is not None:
-            self.state.watch(self, x, output)
+        if self.state.mode.on_product is not None:
+            self.state.mode.on_product(self, x, output)
         return output
 
     def run(self, compute: Callable[[], Any], x: Any) -> Any:
         """Call code that multiplies `x` by this weight, so that a data-flow record shows it as one op."""
-        recorder = self.state.recorder
+        recorder = self.state.mode.recorder
         return compute() if recorder is None else recorder.layer(self, compute, x)
 
     def quantize_input(self, x: Tensor) -> Tensor:
@@ -85,7 +78,7 @@ class FakeQuantOp:
     def rows(self, layer: Any, indices: Tensor) -> Tensor:
         """Look up rows of the weight, and quantize only those."""
         quantizer = self.weight_quantizer
-        if quantizer is None or not self.state.quantize:
+        if quantizer is None or not self.state.mode.quantize:
             return layer.look_up(indices, layer.read_weight(self.layout))
         weight, flat = self._read_as_trained(layer), indices.reshape(-1)
         rows = layer.look_up(flat, weight)
@@ -101,6 +94,11 @@ class FakeQuantOp:
         return self._tiled(
             self._folded(self.layout.standardize(whole(self._read_as_trained(layer).detach())))
         )
+
+    def note_casts(self, layer: nn.Module, casts: Mapping[nn.Module | None, torch.dtype | None]) -> None:
+        """Note what FSDP2 casts the weight and its BatchNorm to. An adapter's base holds the weight."""
+        owners = {"weight": getattr(layer, "base_layer", layer), "norm": self.norm}
+        self.param_dtypes = {key: dtype for key, owner in owners.items() if (dtype := casts.get(owner))}
 
     def weight_codes(self, layer: Any) -> tuple[Tensor, Qparams]:
         quantizer = self.weight_quantizer
@@ -131,7 +129,7 @@ class FakeQuantOp:
             self.layout.product,
             not torch.is_autocast_enabled("cpu"),
         )  # autocast saves a cast copy
-        private = compact and self.state.in_step and self.state.probe is None
+        private = compact and self.state.mode.in_step and self.state.mode.on_quantize is None
         x, codes, _ = Fused(x) if self.input is None else self.input.run(x, private=private)
         weight, qparams = self._weight(layer)
         bias = self.layout.read_bias(layer)
@@ -163,7 +161,7 @@ class FakeQuantOp:
         return [(weight, cpu.from_input(source, *qparams, quantizer.codes, width))]
 
     def _weight(self, layer: Any) -> tuple[Tensor, Qparams | None]:
-        if self.weight_quantizer is None or not self.state.quantize:
+        if self.weight_quantizer is None or not self.state.mode.quantize:
             return self.layout.standardize(layer.read_weight(self.layout)), None
         weight = self.layout.standardize(self._read_as_trained(layer))
         source = self._tiled(self._folded(weight))

@@ -1,7 +1,6 @@
 """Putting QAT layers into a model, and taking them out again."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import nn
@@ -50,23 +49,12 @@ def leave_float(layer: nn.Module, reason: str) -> None:
     attached.ops, attached.float_reason = {}, reason
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
 def _swap(name: str, layer: nn.Module, scheme: Scheme, state: ModelState) -> None:
     kind = kind_of(layer)
     assert kind is not None
     swap_class(layer, (kind,))
     assert isinstance(layer, Layer)
-    with evaluating(layer):  # reading a spectral norm's weight in train mode would move it
+    with tree.evaluating(layer):  # reading a spectral norm's weight in train mode would move it
         layer._qat.shapes = {
             layout.weight: tuple(getattr(layer, layout.weight).shape) for layout in layer.layouts()
         }

@@ -19,7 +19,7 @@ from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
 def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str, list[Tensor]]) -> None:
     """Fold, place and share quantizers as the records suggest. `samples` gives new ones their first range."""
-    state: ModelState = tree.state_of(model)
+    state = tree.state_of(model)
     modules = tree.named_modules(model)
     used_outside = {name: reader for record in records for name, reader in record.used_outside.items()}
     before = {name: layer for name, layer, _ in tree.weight_ops(model)}
@@ -50,13 +50,13 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
         point = placed[f"{name}:output"]
         for sample in samples.get(name, ()):
             point.quantizer.observe(sample, point.bounds)
-    state.float_products = dict(sum((record.float_products for record in records), Counter[str]()))
+    state.progress.float_products = dict(sum((record.float_products for record in records), Counter[str]()))
     names = tree.names_of(model)
     for name, layer in before.items():
         if not tree.attach(layer).ops:  # left float just now
-            state.float_products[f"{names[layer]}:{name.rpartition('.')[2]}"] = multiply_adds[name]
-    state.range_notes = (*plan.notes, *plan.losses)
-    state.planned = True
+            state.progress.float_products[f"{names[layer]}:{name.rpartition('.')[2]}"] = multiply_adds[name]
+    state.progress.range_notes = (*plan.notes, *plan.losses)
+    state.progress.planned = True
     state.generation += 1
     if plan.losses:
         others = f" The plan lists {len(plan.losses) - 1} more such inputs." if plan.losses[1:] else ""

@@ -9,31 +9,31 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase, Time
-from qat_plugin.config.specs import spec_from_data, spec_to_data
+from qat_plugin.config.stored import (
+    check_version,
+    damage_reported,
+    scheme_to_data,
+    spec_from_data,
+    spec_to_data,
+)
 from qat_plugin.config.targets import target_of
-from qat_plugin.model import sharding, tree
-from qat_plugin.model.state import ModelState
+from qat_plugin.model import tree
+from qat_plugin.model.hooks import training_only
+from qat_plugin.model.state import Mode, ModelState, Progress
 from qat_plugin.training.install import Choice, install, leave_float
 from qat_plugin.training.placement import points, set_output
 from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
-from qat_plugin.training.snapshot_checks import (
-    Snapshot,
-    check_fits,
-    check_same_schemes,
-    check_version,
-    choices_in,
-    damage_reported,
-    scheme_to_data,
-)
+from qat_plugin.training.snapshot_checks import Snapshot, check_fits, check_same_schemes, choices_in
 
 KEY = "qat_plugin"
 VERSION = 1
+_DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
 _TENSORS = ("scale", "zero_point", "scale_moments", "zero_point_moments", "range", "count", "rejected")
 
 
 def take(model: nn.Module) -> Snapshot:
-    state: ModelState = tree.state_of(model)
+    state = tree.state_of(model)
     names = tree.names_of(model)
     owners: dict[Quantizer, str] = {}
     for name, point in points(model):
@@ -42,7 +42,7 @@ def take(model: nn.Module) -> Snapshot:
         f"{name}:weight": op.weight_quantizer for name, _, op in tree.weight_ops(model) if op.weight_quantizer
     }
     copies = {
-        name: {**take(copy), "quantize": tree.state_of(copy).quantize}
+        name: {**take(copy), "quantize": tree.state_of(copy).mode.quantize}
         for name, copy in tree.copies(model).items()
     }
     return {
@@ -50,13 +50,13 @@ def take(model: nn.Module) -> Snapshot:
         "version": VERSION,
         "engine": state.target.engine,
         "seven_bit_weights": state.target.seven_bit_weights,
-        "phase": state.phase.name,
-        "origin": state.origin and list(state.origin),
-        "planned": state.planned,
-        "notes": list(state.notes),
-        **({"range_notes": list(state.range_notes)} if state.range_notes else {}),
-        "observed_steps": state.observed_steps,
-        "float_products": dict(state.float_products),
+        "phase": state.progress.phase.name,
+        "origin": state.progress.origin and list(state.progress.origin),
+        "planned": state.progress.planned,
+        "notes": list(state.progress.notes),
+        **({"range_notes": list(state.progress.range_notes)} if state.progress.range_notes else {}),
+        "observed_steps": state.progress.observed_steps,
+        "float_products": dict(state.progress.float_products),
         "modules": {
             name: {
                 "scheme": scheme_to_data(it.scheme),
@@ -74,7 +74,11 @@ def take(model: nn.Module) -> Snapshot:
                 "fused": op.activation,
                 "feeds_codes": op.feeds_codes,
                 "multiply_adds": op.multiply_adds,
-                **sharding.dtypes_to_data(op.param_dtypes),
+                **(
+                    {"param_dtypes": {k: str(v) for k, v in op.param_dtypes.items()}}
+                    if op.param_dtypes
+                    else {}
+                ),
             }
             for name, _, op in tree.weight_ops(model)
         },
@@ -114,8 +118,9 @@ def reset(model: nn.Module) -> None:
             it.scheme, None if it.scheme else it.float_reason, it.excluded, it.float_output
         )
         set_output(module, None)
-    state: ModelState = tree.state_of(model)
-    vars(state).update(vars(ModelState(state.target, generation=state.generation + 1)))
+    state = tree.state_of(model)
+    state.mode, state.progress, state.warned = Mode(), Progress(), set()
+    state.generation += 1
     install(model, choices, state)
 
 
@@ -131,19 +136,26 @@ def keep_in_state_dict(model: nn.Module) -> None:
             module.register_load_state_dict_pre_hook(_on_load_state_dict)
 
 
+@training_only
 def _on_state_dict(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any]) -> None:
     # Once a call: for the module that was asked, or for a prepared part of a float one.
     if not prefix or tree.attach(module).root:
         metadata[KEY] = take(module)
 
 
+@training_only
 def _on_load_state_dict(
     module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     state: ModelState | None = tree.state_of(module) if KEY in metadata or not prefix else None
     if KEY in metadata:
         restore(module, metadata[KEY])
-    elif state and state.observed_steps and not state.in_trainer and state.first_time("plain weights"):
+    elif (
+        state
+        and state.progress.observed_steps
+        and not state.saved_apart
+        and state.first_time("plain weights")
+    ):
         warnings.warn(
             "This state_dict holds no quantizer state, so the scales stay as they are. To keep scales, save "
             "a prepared model's state_dict() with torch.save as it is, without copying it into a new dict.",
@@ -152,7 +164,7 @@ def _on_load_state_dict(
 
 
 def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Snapshot) -> None:
-    state: ModelState = tree.state_of(model)
+    state = tree.state_of(model)
     modules = tree.named_modules(model)
     for name, choice in choices.items():
         if choice.scheme and choice.float_reason:
@@ -179,7 +191,7 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
             del tree.attach(layer).ops[op.layout.key]
             continue
         entry = snapshot["units"][name]
-        op.param_dtypes = sharding.dtypes_from_data(entry)
+        op.param_dtypes = {key: _DTYPES[dtype] for key, dtype in entry.get("param_dtypes", {}).items()}
         op.norm = None if entry["norm"] is None else modules[entry["norm"]]
         op.activation, op.feeds_codes, op.multiply_adds = (
             entry["fused"],
@@ -193,10 +205,13 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
     for name in snapshot["sites"]:
         if name.endswith(":output"):
             set_output(modules[name.removesuffix(":output")], point(name))
-    state.planned, state.observed_steps = snapshot["planned"], snapshot["observed_steps"]
-    state.phase, state.origin = Phase[snapshot["phase"]], origin_in(snapshot)
-    state.float_products = dict(snapshot["float_products"])
-    state.notes, state.range_notes = list(snapshot["notes"]), tuple(snapshot.get("range_notes", ()))
+    state.progress.planned, state.progress.observed_steps = snapshot["planned"], snapshot["observed_steps"]
+    state.progress.phase, state.progress.origin = Phase[snapshot["phase"]], origin_in(snapshot)
+    state.progress.float_products = dict(snapshot["float_products"])
+    state.progress.notes, state.progress.range_notes = (
+        list(snapshot["notes"]),
+        tuple(snapshot.get("range_notes", ())),
+    )
     state.generation += 1
 
 
@@ -206,7 +221,8 @@ def _restore_copies(model: nn.Module, states: Mapping[str, Snapshot]) -> None:
     for name in states.keys() & modules.keys():
         restore(modules[name], states[name])
         if (own := tree.state_of(modules[name])) is not state:
-            own.copy_depth, own.quantize = state.copy_depth + 1, states[name]["quantize"]
+            own.copy_depth = state.copy_depth + 1
+            own.switch(quantize=states[name]["quantize"])
 
 
 def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:

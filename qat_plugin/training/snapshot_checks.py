@@ -1,39 +1,18 @@
-"""Checking stored data: its version, and that quantizer state fits the model and schemes it is given to."""
+"""Checking that quantizer state fits the model and the schemes that it is given to."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from qat_plugin.config.specs import Scheme, spec_from_data, spec_to_data
+from qat_plugin.config.specs import Scheme
+from qat_plugin.config.stored import scheme_from_data
 from qat_plugin.model import tree
 from qat_plugin.model.layers import kind_of
 from qat_plugin.model.layers.own_forward import may_be_unstored
 from qat_plugin.training.install import Choice
 
 Snapshot = dict[str, Any]
-
-
-def check_version(data: Any, newest: int, what: str) -> None:
-    version = data.get("version") if isinstance(data, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(
-            f"The {what} has no valid format version ({version!r}); it is damaged or not qat_plugin's."
-        )
-    if version > newest:
-        raise ValueError(
-            f"The {what} has format version {version}, and this qat_plugin reads up to {newest}. "
-            "Upgrade qat_plugin."
-        )
-
-
-@contextmanager
-def damage_reported(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
-        raise ValueError(f"{what} is damaged or incomplete ({error!r}). Restore it from a copy.") from error
 
 
 def check_fits(model: nn.Module, snapshot: Snapshot) -> None:
@@ -102,16 +81,6 @@ def choices_in(snapshot: Snapshot) -> dict[str, Choice]:
         )
         for name, entry in snapshot["modules"].items()
     }
-
-
-def scheme_to_data(scheme: Scheme | None) -> dict[str, Any] | None:
-    return None if scheme is None else {role: spec_to_data(spec) for role, spec in vars(scheme).items()}
-
-
-def scheme_from_data(data: dict[str, Any] | None) -> Scheme | None:
-    return (
-        None if data is None else Scheme(spec_from_data(data["weight"]), spec_from_data(data["activation"]))
-    )
 
 
 def _difference(scheme: Scheme | None, other: Scheme | None) -> str:

@@ -5,7 +5,7 @@ from torch import nn
 
 from qat_plugin import EMA, Dynamic, Fixed, Learned, MinMax, Percentile, QuantSpec, Rule, Scheme, prepare
 from qat_plugin.config.presets import PRESETS
-from qat_plugin.config.specs import spec_from_data, spec_to_data
+from qat_plugin.config.stored import spec_from_data, spec_to_data
 from qat_plugin.model import tree
 from tests.models import Net
 

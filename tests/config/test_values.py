@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from qat_plugin import EMA, Fixed, Learned, MinMax, Percentile, QATCallback, QuantSpec, prepare
-from qat_plugin.config.specs import spec_from_data, spec_to_data
+from qat_plugin.config.stored import spec_from_data, spec_to_data
 from tests.models import Net
 
 

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_flatten_with_path
 
 from qat_plugin import QATCallback, Schedule
 from qat_plugin.model import tree
+from qat_plugin.model.sharding import whole
 from qat_plugin.training import snapshot
 from tests.models import Classifier, images, loader, sqnr, trainer
 
@@ -29,7 +30,7 @@ def fit(folder, model=None, *callbacks, qat=None, data=None, val=None, ckpt_path
 
 def state(model):
     """The weights and all quantizer state, as one flat dict."""
-    weights = {tree.plain_name(key): tree.whole(value).clone() for key, value in model.state_dict().items()}
+    weights = {tree.plain_name(key): whole(value).clone() for key, value in model.state_dict().items()}
     return weights | flat(snapshot.take(model))
 
 
@@ -54,7 +55,7 @@ def differences(a, b):
 
 
 def phase(model):
-    return tree.state_of(model).phase.name
+    return tree.state_of(model).progress.phase.name
 
 
 @torch.no_grad()

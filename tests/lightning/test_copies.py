@@ -26,7 +26,7 @@ def blend(average, net):
 def as_the_source_quantizes(net, average):
     """The trained network's quantizers on the average's weights."""
     twin = copy.deepcopy(net)
-    tree.state_of(twin).in_trainer = True
+    tree.state_of(twin).saved_apart = True
     twin.load_state_dict(dict(average.state_dict()))
     return outputs(twin)
 
@@ -182,7 +182,7 @@ def test_an_average_of_a_fit_that_ends_while_calibrating_converts(tmp_path):
     class Stopping(Keeping):
         def on_train_batch_end(self, *_):
             super().on_train_batch_end()
-            self.trainer.should_stop = tree.state_of(self).planned
+            self.trainer.should_stop = tree.state_of(self).progress.planned
 
     model, qat, _ = fit(tmp_path, seeded(Stopping), qat=QATCallback("w4a4", schedule=Schedule(2, None, None)))
     assert_integer_twin(model.kept, qat.quantized_model.kept)

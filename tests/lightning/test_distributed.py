@@ -43,6 +43,12 @@ def test_scales_are_equal_on_all_ranks_at_every_step_and_cover_all_their_data(ro
     assert not torch.equal(first["steps"][2]["net.head:weight"], first["steps"][-1]["net.head:weight"])
 
 
+def test_a_fabric_loop_on_two_ranks_equals_the_trainers_ddp(root):
+    first, second = found(root, "own_loop")
+    assert not differences(first["trainer"], first["loop"]) and not differences(first["loop"], second["loop"])
+    assert torch.equal(first["integer"], second["integer"])
+
+
 def test_a_step_takes_at_most_two_reductions_and_none_once_frozen(root):
     # The first step also exchanges the record of the data flow.
     assert found(root, "unequal_data")[0]["collectives"][1:] == [2] * 9 + [0] * 2

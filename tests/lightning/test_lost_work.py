@@ -6,7 +6,7 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from qat_plugin import QATCallback, load_checkpoint
-from qat_plugin.lightning import results
+from qat_plugin.report import monitor
 from tests.lightning.runs import Watch, assert_integer_twin, differences, fit, seeded, state
 from tests.models import Classifier
 
@@ -53,7 +53,7 @@ def test_with_every_disk_full_the_results_stay_in_memory(tmp_path, monkeypatch, 
 
 
 def test_a_failed_report_does_not_take_the_model_with_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "make_report", lambda *args: 1 / 0)
+    monkeypatch.setattr(monitor, "make_report", lambda *args: 1 / 0)
     model, qat = seeded(), QATCallback()
     with pytest.raises(RuntimeError, match="still has its quantized_model"):
         fit(tmp_path, model, qat=qat, max_epochs=1)

@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -37,6 +38,7 @@ from qat_plugin import (
 from qat_plugin.lightning import results
 from qat_plugin.model import tree
 from qat_plugin.report.summary import describe_plan
+from tests.fit.loops import fabric_loop, trained_state
 from tests.lightning.runs import Watch, fit, outputs, scales, seeded, state
 from tests.models import Classifier, Net, loader, trainer
 
@@ -60,7 +62,8 @@ def fit_here(folder, model, *callbacks, strategy="ddp", gain=1.0, **options):
 def unequal_data(folder):
     rank, saver = dist.get_rank(), ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     gain, counts = 100.0 if rank else 1.0, []
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+    warned = pytest.warns(UserWarning, match="net.stem:input erases")  # each rank, of rank 0's small inputs
+    with warned, mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
         watch = Watch(lambda model: (counts.append(reduce.call_count), scales(model))[1])
         model, qat, _ = fit_here(
             folder, seeded(), watch, saver, gain=gain, qat=mixed(dirpath=folder / f"rank{rank}")
@@ -108,6 +111,20 @@ class Swaps(LayerSync):
         return model
 
     revert = apply
+
+
+def own_loop(folder):
+    """Fabric's DDP beside the Trainer's, on each rank's own data."""
+    options = {"rules": [Rule("net.stem", EXTREMES)], "schedule": Schedule(0, "1ep", 6), "distill": "logits"}
+    model, qat, _ = fit_here(folder, seeded(), qat=QATCallback("w4a4", **options), max_epochs=2)
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    wrapped, loop = fabric_loop(fabric, "w4a4", loader(seed=dist.get_rank()), **options)
+    return {
+        "trainer": {**trained_state(model), **qat.quantized_model.state_dict()},
+        "loop": {**trained_state(wrapped.module), **convert(wrapped).state_dict()},
+        "integer": outputs(loop.quantized_model),
+    }
 
 
 def swapped_norms(folder):
@@ -212,10 +229,10 @@ class InBfloat16(Classifier):
                     quantizer.codes.min, quantizer.codes.max
                 )
 
-        tree.state_of(self).probe = note
+        tree.state_of(self).switch(on_quantize=note)
 
     def on_validation_end(self):
-        tree.state_of(self).probe = None
+        tree.state_of(self).switch(on_quantize=None)
 
     def on_train_end(self):
         self.net.reshard()
@@ -295,6 +312,7 @@ IN_RANKS = (
     unequal_data,
     branches,
     compensated,
+    own_loop,
     swapped_norms,
     one_rank_fails,
     fsdp2,

@@ -75,7 +75,8 @@ def test_a_fit_saves_what_it_prints(fitted):
     for layer in data["layers"]:
         row = next(line for line in text.splitlines() if line.startswith(layer["name"]) and "int8" in line)
         assert f"{layer['input']['sqnr_db']:.1f} dB" in row and layer["kernel"] in row
-    assert data["outputs"] and data["bytes"] < data["float_bytes"]
+    assert data["outputs"] == {}  # only the float head reads the last add
+    assert data["bytes"] < data["float_bytes"]
     for shown in (text, "".join(Page((folder / "report.html").read_text()).texts)):
         assert "net.head stays float: rule 'net.head'" in shown
     assert pickle.loads(pickle.dumps(qat.report)) == qat.report

@@ -24,7 +24,7 @@ def equalized(model, x):
     with aside(model, quantize=False):
         assert sqnr(expected, main_output(model(x))) > 100
     changed = {name for name, now in model.named_parameters() if not torch.equal(now, before[name])}
-    return tree.state_of(model).notes, changed
+    return tree.state_of(model).progress.notes, changed
 
 
 def conv(inputs, outputs, **options):
@@ -167,5 +167,5 @@ def test_the_callback_equalizes_before_it_sets_ranges(tmp_path):
     model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0)
     qat = QATCallback(equalize=True)
     trainer(tmp_path, qat, max_epochs=1).fit(model, loader(8))
-    assert "net.3 equalized with net.2" in tree.state_of(model).notes
+    assert "net.3 equalized with net.2" in tree.state_of(model).progress.notes
     assert sqnr(expected, qat.quantized_model(images())) > 28

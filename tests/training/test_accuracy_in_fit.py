@@ -113,7 +113,7 @@ class ByHand(Classifier):
     def training_step(self, batch, batch_idx):
         output, wanted = self(batch[0]), self.teacher[0](batch[0]).detach()
         loss = F.cross_entropy(output, batch[1])
-        if not Ranges(self).state.quantize:
+        if not Ranges(self).state.mode.quantize:
             return loss
         if self.target == "outputs":
             return loss + (output - wanted).square().mean()

@@ -36,7 +36,7 @@ def test_a_step_reads_nothing_from_the_device_and_moves_nothing_to_it(scheme):
         quantizer.move(torch.device("meta"))
         vars(quantizer).update(kept)
     optimizer = ScaleOptimizer([quantizer for quantizer in ranges.quantizers if quantizer.learned])
-    ranges.state.in_step = ranges.state.observe = ranges.state.measure = True
+    ranges.state.switch(in_step=True, observe=True, measure=True)
     x = images().to("meta")
 
     with HostWatch() as watch:

@@ -123,7 +123,7 @@ def test_a_mask_on_one_rank_decides_for_all():
     assert outputs(calibrated(net, batches[0])) == {"masked", "prior"}
     models, recorders = [prepare(copy.deepcopy(net)) for _ in batches], []
     for model, x in zip(models, batches, strict=True):
-        tree.state_of(model).quantize = False
+        tree.state_of(model).switch(quantize=False)
         with recording(model) as recorder:
             model(x)
         recorders.append(recorder)

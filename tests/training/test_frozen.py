@@ -172,6 +172,6 @@ def test_statistics_that_a_momentum_of_zero_holds_are_not_estimated_anew(tmp_pat
 
 def test_the_plan_says_when_equalizing_or_compensating_moved_a_frozen_weight():
     net = nn.Sequential(nn.Flatten(), nn.Linear(192, 8).requires_grad_(False), nn.ReLU(), nn.Linear(8, 4))
-    notes = Ranges(calibrate(prepare(net), [images()], equalize=True, compensate=True)).state.notes
+    notes = Ranges(calibrate(prepare(net), [images()], equalize=True, compensate=True)).state.progress.notes
     assert "3 equalized with 1, which rescaled a frozen weight" in notes
     assert "Compensation moved 1 frozen weights too." in notes

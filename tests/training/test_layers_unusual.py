@@ -274,7 +274,7 @@ def test_multiply_adds_are_counted_whether_a_layer_is_quantized_or_not(build, sh
     first = torch.Size(shape).numel()
     assert model[0]._qat.ops["weight"].multiply_adds == first
     inside = sum(op.multiply_adds for *_, op in tree.weight_ops(model))
-    assert inside + sum(tree.state_of(model).float_products.values()) == first + expected
+    assert inside + sum(tree.state_of(model).progress.float_products.values()) == first + expected
 
 
 def test_the_plan_counts_an_einsum_with_batch_indices():

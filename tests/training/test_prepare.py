@@ -108,7 +108,7 @@ def gradients(model, x, penalty):
 def test_the_fused_kernel_gives_the_gradients_and_ranges_of_the_plain_ops(scheme, penalty, monkeypatch):
     model, x, results = calibrated(scheme), 1.5 * images(seed=1), []
     for twin in (model, copy.deepcopy(model)):
-        tree.state_of(twin).observe = tree.state_of(twin).in_step = True
+        tree.state_of(twin).switch(observe=True, in_step=True)
         results.append([*gradients(twin, x, penalty), *(q.seen for q in Ranges(twin).activations)])
         monkeypatch.setattr(cpu, "library", lambda: None)
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)

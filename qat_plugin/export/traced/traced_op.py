@@ -16,8 +16,8 @@ from qat_plugin.inference.assemble import child_name
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
 from qat_plugin.model.batchnorm import fold_bias
+from qat_plugin.model.layout import tiled_shape
 from qat_plugin.numerics import products
-from qat_plugin.training.quantizers.quantizer import tiled_shape
 
 
 def make_traceable(model: nn.Module, placeholders: Placeholders) -> None:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from qat_plugin.config.qparams import Percentile
+from qat_plugin.config.qparams import Percentile, observer_of
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.model.flow.graph import Graph
 from qat_plugin.model.flow.signals import Part, union
-from qat_plugin.training.quantizers.observers import observer_of
 
 
 class Use(NamedTuple):

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qat_plugin.model.flow.op_kinds import name_of
 from qat_plugin.model.flow.watcher import OpWatcher, memory_of, tensors_in
+from qat_plugin.model.hooks import temporary
 from qat_plugin.model.tree import weight_ops
 
 # Matrix products, with the position of the left factor among their tensors.
@@ -52,8 +53,8 @@ class ProductCounter(OpWatcher):
             # The older spectral norm makes its weight in a hook.
             for layer in {layer for _, layer, _ in weight_ops(self._model) if layer._forward_pre_hooks}:
                 hook = layer.register_forward_pre_hook
-                stack.enter_context(hook(lambda *_: setattr(self, "_held", []), prepend=True))
-                stack.enter_context(hook(lambda *_: setattr(self, "_held", None)))
+                stack.enter_context(hook(temporary(lambda *_: setattr(self, "_held", [])), prepend=True))
+                stack.enter_context(hook(temporary(lambda *_: setattr(self, "_held", None))))
             with self:
                 yield
 

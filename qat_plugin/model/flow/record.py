@@ -15,13 +15,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from qat_plugin.config.rules import lineage
 from qat_plugin.model.batchnorm import is_foldable
+from qat_plugin.model.calls import eagerly
 from qat_plugin.model.flow import op_kinds
 from qat_plugin.model.flow.multiply_adds import ProductCounter
 from qat_plugin.model.flow.outside_use import OutsideUse
 from qat_plugin.model.flow.signals import Meter, Signal
 from qat_plugin.model.hooks import around_calls
 from qat_plugin.model.tree import attachment, named_modules, state_of, weight_ops
-from qat_plugin.training.quantizers.observers import thin
+from qat_plugin.numerics.sampling import thin
 
 # These draw random masks in training and are the identity in deployment.
 _DROPS = re.compile("Dropout|DropPath|StochasticDepth")
@@ -95,6 +96,9 @@ class Recorder(TorchFunctionMode):
                 for tensor in _floats(x) if op.input is not None else ():
                     self._measure(tensor, (op.layout.input_axis,))
         return result
+
+    def note_weights(self, weights: Any) -> None:
+        self.products.follow(weights)
 
     def watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
         kind = _kind_of_module(module)
@@ -214,16 +218,8 @@ def recording(model: nn.Module) -> Iterator[Recorder]:
         stack.enter_context(eagerly())
         stack.enter_context(recorder.products.counting())
         stack.enter_context(recorder)
-        state.recorder = recorder
-        stack.callback(setattr, state, "recorder", None)
+        stack.enter_context(state.using(recorder=recorder))
         yield recorder
-
-
-@contextmanager
-def eagerly() -> Iterator[None]:
-    """Run compiled modules as plain Python, since compiled code ignores new hooks."""
-    with torch.compiler.set_stance("force_eager"):
-        yield
 
 
 def _kind_of_module(module: nn.Module) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from qat_plugin.training.quantizers.observers import thin
+from qat_plugin.numerics.sampling import thin
 
 _ERASING_RATIO = 32  # a part this much narrower than the range has fewer than 8 of 256 codes
 _DEAD = 1e-3  # what varies less is no signal; weight decay leaves many such channels

@@ -14,8 +14,7 @@ from qat_plugin.model.tree import Attachment
 class Layer(nn.Module):
     """A mixin that reroutes one kind of layer through its weight ops.
 
-    The same forward serves training and deployment: only the weight ops differ. Each weight op offers `op(layer, x)`
-    for the whole product, and `op.weight(layer)` and `op.quantize_input(x)` for its parts.
+    The same forward serves training, deployment and export: only the `WeightOp`s differ.
     """
 
     _qat: Attachment

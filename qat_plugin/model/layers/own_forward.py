@@ -91,8 +91,8 @@ class OwnForward(Layer):
                 for x in args[:1]
             ]
             weights = {op.layout.weight: op.layout.as_stored(op.weight(self)) for op in ops}
-            if (state := self._qat.state) is not None and state.recorder is not None:
-                state.recorder.products.follow({op: weights[op.layout.weight] for op in ops})
+            if (state := self._qat.state) is not None and state.mode.recorder is not None:
+                state.mode.recorder.note_weights({op: weights[op.layout.weight] for op in ops})
             return self.forward_with(weights, (*first, *args[1:]), kwargs)
 
         return ops[0].run(compute, args[:1])
@@ -122,7 +122,7 @@ def may_be_unstored(kind: type[Layer] | None, layout: WeightLayout) -> bool:
 
 
 def _registered_layouts(layer: nn.Module, axes: dict[str, int]) -> list[WeightLayout]:
-    """The latest weight has the key "weight", as in stored models. Its weight op quantizes the input for all."""
+    """The latest weight has the key "weight", as in stored models. Its op quantizes the input for all."""
     (latest, axis), *others = axes.items()
     layouts = [WeightLayout(weight=latest, channel_axis=axis)]
     for name, axis in others:

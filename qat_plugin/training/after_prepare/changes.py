@@ -5,7 +5,7 @@ from torch import nn
 from qat_plugin.config.rules import lineage
 from qat_plugin.model import tree
 from qat_plugin.model.layers import kind_of
-from qat_plugin.training.install import evaluating
+from qat_plugin.model.tree import evaluating
 
 
 def check_layers(model: nn.Module) -> None:

@@ -9,14 +9,16 @@ from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
 from qat_plugin.model import tree
-from qat_plugin.model.hooks import around_calls
+from qat_plugin.model.hooks import is_temporary
+from qat_plugin.model.sharding import is_sharded
 from qat_plugin.model.state import ModelState
 from qat_plugin.training import snapshot
-from qat_plugin.training.after_prepare.copy_search import Match, find_copies, is_sharded, weights_of
+from qat_plugin.training.after_prepare.copy_search import Match, find_copies, weights_of
 from qat_plugin.training.quantizers.quantizer import Quantizer
 from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.transitions import start_quantizing
 
-_PROGRESS = ("phase", "quantize", "observed_steps", "origin")
+_PROGRESS = ("phase", "observed_steps", "origin")
 _WATCHED_TENSORS, _WATCHED_VALUES = 8, 256
 
 
@@ -25,7 +27,7 @@ class Copies:
 
     def __init__(self, model: nn.Module, holders: Iterable[object] = (), *, equalizes: bool = False) -> None:
         self._model, self._holders, self._equalizes = model, list(holders), equalizes
-        self._state: ModelState = tree.state_of(model)
+        self._state = tree.state_of(model)
         self._followers: dict[nn.Module, _Follower] = {}
         self._searched: tuple[int, bool] | None = None
 
@@ -33,15 +35,15 @@ class Copies:
         """Hand on the sources' state. A `deepcopy` announces itself; a model built anew needs `search`."""
         state = self._state
         with torch.inference_mode(False), torch.no_grad():
-            if search or self._searched != (state.times_copied, state.planned):
-                self._searched = state.times_copied, state.planned
+            if search or self._searched != (state.times_copied, state.progress.planned):
+                self._searched = state.times_copied, state.progress.planned
                 known = {copy: follower.match for copy, follower in self._followers.items()}
                 self._followers = {
                     match.copy: self._followers.get(match.copy) or _Follower(match, self._equalizes)
                     for match in find_copies(self._model, self._holders, known)
                 }
             current = [follower for follower in self._followers.values() if follower.update()]
-        # Only now, since restoring one that shares the model's context counts as a generation.
+        # Only now, since restoring one that shares the model's state counts as a generation.
         for follower in current:
             follower.generations = state.generation, tree.state_of(follower.match.copy).generation
 
@@ -49,9 +51,9 @@ class Copies:
         """Leave each average ready to convert, also if training ended while it calibrated."""
         self.update(search=True)
         for copy, follower in self._followers.items():
-            calibrating = follower.generations is not None and self._state.phase == Phase.CALIBRATE
+            calibrating = follower.generations is not None and self._state.progress.phase == Phase.CALIBRATE
             if calibrating and tree.state_of(copy) is not self._state:
-                Ranges(copy).end_calibration()
+                start_quantizing(copy)
 
 
 class _Follower:
@@ -63,9 +65,9 @@ class _Follower:
     def __init__(self, match: Match, equalizes: bool) -> None:
         self.match = match
         self.generations: tuple[int, int] | None = None  # of source and copy, when they were paired
-        self._state: ModelState = tree.state_of(match.source)
+        self._state = tree.state_of(match.source)
         self._own: ModelState | None = None
-        self._predates_equalizing = equalizes and not self._state.planned
+        self._predates_equalizing = equalizes and not self._state.progress.planned
         self._pairs: list[tuple[Quantizer, Quantizer]] = []
         self._progress: dict[str, Any] = {}
         self._stopped = False
@@ -79,7 +81,7 @@ class _Follower:
         """Return whether the copy was given anything."""
         if self._stopped or not (self.match.named or self._has_moved()):
             return False
-        progress = {key: getattr(self._state, key) for key in _PROGRESS}
+        progress = {key: getattr(self._state.progress, key) for key in _PROGRESS}
         if self._own is None or self.generations != (self._state.generation, self._own.generation):
             self._restore()
         elif progress == self._progress:
@@ -88,7 +90,9 @@ class _Follower:
             _mirror(self._pairs)
         self._progress = progress
         if self._own is not None:
-            vars(self._own).update(progress, in_trainer=self._state.in_trainer)
+            vars(self._own.progress).update(progress)
+            self._own.switch(quantize=self._state.mode.quantize)
+            self._own.saved_apart = self._state.saved_apart
         return not self._stopped
 
     def _restore(self) -> None:
@@ -142,7 +146,7 @@ def _remove_watching_hooks(copy: nn.Module) -> None:
     for module in copy.modules():
         for table in (module._forward_pre_hooks, module._forward_hooks):
             for key, hook in list(table.items()):
-                if getattr(hook, "__module__", None) == around_calls.__module__:
+                if is_temporary(hook):
                     del table[key]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from qat_plugin.model import tree
 from qat_plugin.model.layers import kind_of
 from qat_plugin.model.layers.base import float_class
-from qat_plugin.model.state import ModelState
+from qat_plugin.model.sharding import is_sharded
 
 _AVERAGE_WORDS = {"ema", "swa", "avg", "average", "averaged", "averaging"}
 _DEPTH, _ITEMS = 4, 32  # a search must not wander through a data set
@@ -49,14 +49,9 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def is_sharded(weight: Tensor) -> bool:
-    """Such a weight is never read here: gathering it would hang if only one rank holds a copy."""
-    return hasattr(weight, "device_mesh")
-
-
 class _Search:
     def __init__(self, model: nn.Module, known: Mapping[nn.Module, Match]) -> None:
-        self._state: ModelState = tree.state_of(model)
+        self._state = tree.state_of(model)
         self._known, self._seen = known, {id(model)}
         self._own = {module for _, module, it in tree.attachments(model) if it.state is self._state}
         self._by_class: dict[type, list[nn.Module]] = {}
@@ -96,7 +91,7 @@ class _Search:
     def _match(self, name: str, copy: nn.Module, named: bool) -> Match | None:
         if copy in self._own:
             # Prepared with the model, it gets ranges of its own if training calls it.
-            if not (named and self._state.planned and not _is_called(copy)):
+            if not (named and self._state.progress.planned and not _is_called(copy)):
                 return None
         elif not self._own.isdisjoint(copy.modules()):
             return None
@@ -145,7 +140,9 @@ def _distance(copy: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> float
     difference = norm = 0.0
     matrices = [name for name in source if source[name].ndim > 1]
     for name in matrices[-_COMPARED_TENSORS:]:
-        if any(map(is_sharded, (copy[name], source[name]))):
+        if any(
+            map(is_sharded, (copy[name], source[name]))
+        ):  # gathering would hang if only one rank has a copy
             continue
         theirs, ours = (side[name].detach().flatten()[:4096].cpu().float() for side in (copy, source))
         difference, norm = (

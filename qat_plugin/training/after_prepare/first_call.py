@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from qat_plugin.model import tree
 from qat_plugin.model.calls import aside
 from qat_plugin.model.flow.record import recording
-from qat_plugin.model.state import ModelState
+from qat_plugin.model.hooks import training_only
 from qat_plugin.training.install import leave_float
 from qat_plugin.training.placement import points
 
@@ -30,8 +30,8 @@ def stand_in_for_first_call(model: nn.Module) -> None:
     for module in list(model.modules()):
         if _before_first_call not in module._forward_pre_hooks.values():
             continue
-        state: ModelState = tree.attach(module).state
-        state.converted_unseen = not state.planned
+        state = tree.state_of(module)
+        state.converted_unseen = not state.progress.planned
         if state.converted_unseen and getattr(module, "main_input_name", None) == "input_ids":
             with suppress(Exception):  # it may need more inputs, and then its first call tells
                 ids = torch.zeros(1, 4, dtype=torch.long, device=next(module.parameters()).device)
@@ -39,13 +39,14 @@ def stand_in_for_first_call(model: nn.Module) -> None:
                 _unhook(module)
 
 
+@training_only
 def _before_first_call(module: nn.Module, args: Any, kwargs: Any = None) -> None:
     # Without kwargs, another thread has just removed this hook.
     if kwargs is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return
     _unhook(module)
-    state: ModelState = tree.attach(module).state
-    if state.planned or state.in_trainer or state.recorder is not None:
+    state = tree.state_of(module)
+    if state.progress.planned or state.saved_apart or state.mode.recorder is not None:
         return
     try:
         names = _leave_borrowed_float(module, args, kwargs)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from qat_plugin.config.qparams import Learned
 from qat_plugin.numerics.scales import MIN_SCALE
+from qat_plugin.training.host import Reduce
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
-from qat_plugin.training.quantizers.ranges import Reduce
 
 _BETAS = (0.9, 0.999)
 
@@ -64,8 +64,7 @@ class ScaleOptimizer:
             return
         if gradients is None:
             gradients = {leaf: leaf.grad for leaf in self._leaves if leaf.grad is not None}
-            for leaf in self._leaves:
-                leaf.grad = None
+            self.zero_grad()
         grads = [gradients[leaf] if leaf in gradients else torch.zeros_like(leaf) for leaf in self._leaves]
         count = len(self._scales)
         grads[:count] = torch._foreach_mul(grads[:count], self._scales)
@@ -99,6 +98,10 @@ class ScaleOptimizer:
     def is_stale(self) -> bool:
         """Whether a load or a move has given the quantizers other tensors."""
         return any(q.scale is not scale for q, scale in zip(self.quantizers, self._scales, strict=True))
+
+    def zero_grad(self) -> None:
+        for leaf in self._leaves:
+            leaf.grad = None
 
     def stop(self) -> None:
         for leaf in self._leaves:

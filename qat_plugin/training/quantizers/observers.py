@@ -5,20 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from qat_plugin.config.qparams import EMA, MSE, Learned, MinMax, Percentile, QParams
+from qat_plugin.config.qparams import EMA, MSE, MinMax, Percentile, QParams, observer_of
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.sampling import thin
 from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.numerics.tiling import Tiling
 
-SAMPLE_SIZE = 2**16
 _CLIP_RATIOS = tuple(0.9**power for power in range(24))  # 1 down to 0.09, as 2 bits need
 _DECAY = 0.99
-
-
-def observer_of(qparams: QParams) -> QParams:
-    return qparams.init if isinstance(qparams, Learned) else qparams
 
 
 def estimate_range(x: Tensor, spec: QuantSpec, codes: Format, tiling: Tiling) -> tuple[Tensor, Tensor]:
@@ -45,17 +41,6 @@ def merge_range(qparams: QParams, kept: Tensor, seen: Tensor, count: Tensor) -> 
     decay = observer.decay if isinstance(observer, EMA) else _DECAY
     # A plain mean at first, or the first batch would outweigh the next hundred.
     return torch.lerp(kept, seen, (1 / (count + 1)).clamp(min=1 - decay))
-
-
-def thin(x: Tensor, size: int = SAMPLE_SIZE) -> Tensor:
-    """Keep about `size` evenly spaced values along the last dimension."""
-    stride = x.shape[-1] // size
-    if stride < 2:
-        return x
-    # A stride that shares a factor with the channel count or width would miss whole channels.
-    while math.gcd(stride, x.shape[-1]) > 1:
-        stride += 1
-    return x[..., ::stride]
 
 
 def _percentiles(rows: Tensor, q: float) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from qat_plugin.model.hooks import training_only
 from qat_plugin.numerics.fake_quant.cpu import Fused
 from qat_plugin.numerics.fake_quant.saving import outer_hooks
 from qat_plugin.numerics.interception import is_transformed
@@ -32,23 +33,24 @@ class QuantizationPoint:
     def run(self, x: Tensor, *, private: bool = False) -> Fused:
         """`private` says that the result goes into one product and nowhere else."""
         quantizer, state = self.quantizer, self.quantizer.state
-        if state.quantize and isinstance(x, Proxy):
+        if state.mode.quantize and isinstance(x, Proxy):
             raise TypeError(
                 f"torch.fx.symbolic_trace cannot follow {quantizer.name}. Trace the float model and prepare "
                 "the result, or use torch.export or export_onnx."
             )
         # Quantizing twice changes nothing, so the marks only save time.
-        marks = state.quantize and not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        marks = state.mode.quantize and not torch.compiler.is_compiling() and torch.is_grad_enabled()
         marks = marks and not is_transformed()  # a trace must be the same with and without grad
         if marks and self.follows and not _under_checkpointing():
             stamp, codes = _marks.get(x, (None, None))
             if stamp == _stamp(x, quantizer):
                 return Fused(x, codes)
-        done = quantizer.run(x, state.observe and not self.follows, self.bounds, private)
+        done = quantizer.run(x, state.mode.observe and not self.follows, self.bounds, private)
         if marks and not private and done.result is not x:
             _marks[done.result] = (_stamp(done.result, quantizer), done.codes)
         return done
 
+    @training_only
     def on_output(self, module: nn.Module, args: Any, output: Any) -> Any:
         is_float = isinstance(output, Tensor) and output.is_floating_point()
         return self(output) if is_float or isinstance(output, Proxy) else output
@@ -56,7 +58,7 @@ class QuantizationPoint:
 
 def _stamp(x: Tensor, quantizer: ActivationQuantizer) -> tuple[int, ...]:
     """What must not have changed for a mark to hold."""
-    return id(quantizer), quantizer.state.observed_steps, 0 if x.is_inference() else x._version
+    return id(quantizer), quantizer.state.progress.observed_steps, 0 if x.is_inference() else x._version
 
 
 def _under_checkpointing() -> bool:

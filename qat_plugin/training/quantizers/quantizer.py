@@ -7,47 +7,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qat_plugin.config.qparams import MSE, Dynamic, Fixed, Learned, Percentile
+from qat_plugin.config.qparams import MSE, Dynamic, Fixed, Learned, Percentile, observer_of
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.model.layout import Qparams, activation_tiling
 from qat_plugin.model.state import ModelState
 from qat_plugin.numerics.arithmetic import clipped
 from qat_plugin.numerics.fake_quant import cpu
 from qat_plugin.numerics.fake_quant.cpu import Fused
 from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.sampling import thin
 from qat_plugin.numerics.scales import qparams_from_range, round_scale
-from qat_plugin.numerics.tiling import WHOLE, Tiling
-from qat_plugin.training.quantizers.observers import estimate_range, observer_of, thin
+from qat_plugin.numerics.tiling import Tiling
+from qat_plugin.training.quantizers.observers import estimate_range
 
-Qparams = tuple[Tensor, Tensor | None]
 Bounds = tuple[float, float] | None  # of a clamp that follows
 _MEASURED_VALUES = 4096
-
-
-def tiled_shape(shape: tuple[int, ...], spec: QuantSpec) -> tuple[int, ...]:
-    """Blocks run across a kernel's positions too, or a depthwise weight would have a scale for each value."""
-    return (shape[0], math.prod(shape[1:])) if spec.block_size else shape
 
 
 def _filled(shape: tuple[int, ...], value: float) -> Tensor:
     """State is float32 whatever torch's defaults are, and starts on the CPU."""
     return torch.full(shape, value, dtype=torch.float32, device="cpu")
-
-
-def weight_tiling(spec: QuantSpec) -> Tiling:
-    """The tiling of a weight laid out as [out, in, ...], in its `tiled_shape`."""
-    return {"tensor": Tiling(), "channel": Tiling(0), "block": Tiling(1, spec.block_size)}[spec.granularity]
-
-
-def rows_of(qparams: Qparams, rows: Tensor | slice) -> Qparams:
-    """The qparams of some rows of a weight."""
-    scale, zero_point = qparams
-    return qparams if scale.ndim == 0 else (scale[rows], None if zero_point is None else zero_point[rows])
-
-
-def activation_tiling(spec: QuantSpec, channel_axis: int) -> Tiling:
-    block_size = WHOLE if spec.granularity == "token" else spec.block_size
-    return Tiling() if spec.granularity == "tensor" else Tiling(channel_axis, block_size)
 
 
 class Quantizer:
@@ -161,11 +141,11 @@ class Quantizer:
     ) -> None:
         state = self.state
         # Compiled code measures on every step, since a switch that flips would compile it again.
-        if state.in_step and (torch.compiler.is_compiling() or state.measure) and x.numel():
+        if state.mode.in_step and (torch.compiler.is_compiling() or state.mode.measure) and x.numel():
             kept = x.detach() if bounds is None else x.detach().clamp(*bounds)  # the rest is cut off anyway
             self._measure(kept, result.detach(), scale.detach(), zero_point)
-        if state.probe is not None:
-            state.probe(self, x, result, scale, zero_point)
+        if state.mode.on_quantize is not None:
+            state.mode.on_quantize(self, x, result, scale, zero_point)
 
     def _measure(self, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
         sample, rounded = (thin(t.flatten(), _MEASURED_VALUES).float() for t in (x, result))
@@ -204,12 +184,12 @@ class ActivationQuantizer(Quantizer):
     @property
     def gathers(self) -> bool:
         """Whether ranges still set the scale. A learned one leaves them once it trains."""
-        return self.observes and not (self.learned and self.state.quantize and self.ready)
+        return self.observes and not (self.learned and self.state.mode.quantize and self.ready)
 
     def run(self, x: Tensor, observe: bool, bounds: Bounds, private: bool) -> Fused:
         """Observe `x` if asked, and fake-quantize it once that is switched on."""
         state, observe = self.state, observe and self.gathers
-        if state.quantize and self.scale is not None:
+        if state.mode.quantize and self.scale is not None:
             with_codes = torch.is_grad_enabled()
             done = self.apply(
                 x,
@@ -219,11 +199,11 @@ class ActivationQuantizer(Quantizer):
                 private=private,
                 with_ends=observe and not self.searches,
             )
-        elif state.quantize and self.dynamic:
+        elif state.mode.quantize and self.dynamic:
             done = Fused(self(x))
         else:
             done = Fused(x)
-            if state.quantize and not state.in_step and not torch.compiler.is_compiling():
+            if state.mode.quantize and not state.mode.in_step and not torch.compiler.is_compiling():
                 self._warn_of_no_range()
         if done.ends is not None:
             self._note_ends(*done.ends, bounds)

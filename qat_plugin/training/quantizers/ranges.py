@@ -8,16 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.qparams import Fixed
-from qat_plugin.config.schedule import Phase
 from qat_plugin.model import tree
 from qat_plugin.model.flow.signals import Span
-from qat_plugin.model.state import ModelState
-from qat_plugin.training.install import evaluating
+from qat_plugin.model.tree import evaluating
+from qat_plugin.training.host import Reduce
 from qat_plugin.training.placement import points
 from qat_plugin.training.quantizers.observers import estimate_range, merge_range
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
 
-Reduce = Callable[[Tensor], object]  # combines a tensor across ranks, in place
 _SLOW_WORK_EVERY = 16  # steps
 
 
@@ -25,7 +23,7 @@ class Ranges:
     """All of a model's quantizers, in an order that every rank agrees on."""
 
     def __init__(self, model: nn.Module, reduce_max: Reduce | None = None) -> None:
-        self.state: ModelState = tree.state_of(model)
+        self.state = tree.state_of(model)
         self.activations = list(dict.fromkeys(point.quantizer for _, point in points(model)))
         self.weights = [(layer, op) for _, layer, op in tree.weight_ops(model) if op.weight_quantizer]
         self._reduce_max = reduce_max
@@ -52,28 +50,24 @@ class Ranges:
                 part.view_as(t) for part, t in zip(flat.split([t.numel() for t in seen]), seen, strict=True)
             ]
         for group, group_seen in zip(groups.values(), seen, strict=True):
-            if not state.quantize:  # only calibration may wait for the device on every step
+            if not state.mode.quantize:  # only calibration may wait for the device on every step
                 self._warn_of_leaps(group, group_seen)
             _merge(group, group_seen)
-        slow_work = not state.quantize or state.observed_steps % _SLOW_WORK_EVERY == 0
+        slow_work = not state.mode.quantize or state.progress.observed_steps % _SLOW_WORK_EVERY == 0
         if slow_work or all(tensor.is_cpu for tensor in seen):
-            self._take_first_ranges()
-        if slow_work and state.quantize:
+            self.take_first_ranges()
+        if slow_work and state.mode.quantize:
             self._hold_weights(lambda quantizer: quantizer.searches and not quantizer.learned)
-        state.observed_steps += 1
+        state.progress.observed_steps += 1
 
     def discard(self) -> None:
         """Forget what an unfinished step saw."""
         for quantizer in self.activations:
             quantizer.seen.fill_(-math.inf)
 
-    def end_calibration(self) -> None:
-        """Switch fake quantization on, after the weight searches that are too slow for every forward."""
-        if self.state.phase < Phase.FAKE_QUANT:
-            self._hold_weights(lambda quantizer: quantizer.searches or quantizer.learned)
-            self.state.phase = Phase.FAKE_QUANT
-        self.state.quantize = True
-        self._take_first_ranges()
+    def search_weights(self) -> None:
+        """Find the weights' ranges that are too slow to find in every forward."""
+        self._hold_weights(lambda quantizer: quantizer.searches or quantizer.learned)
 
     def freeze_weights(self) -> None:
         self._hold_weights(lambda quantizer: quantizer.scale is None)
@@ -114,14 +108,14 @@ class Ranges:
             leaps = math.isfinite(now.width) and now.erases(before, codes.bits)
             if leaps and self.state.first_time("leap"):
                 note = f"A later batch widened {quantizer.name} to ({now}), which erases ({before})"
-                self.state.range_notes += (note,)
+                self.state.progress.range_notes += (note,)
                 warnings.warn(
                     f"{note}. If that is a mask value, put such a batch first, or keep it from the quantizer "
                     "with a Rule: float_output=True for an output, the scheme None for an input.",
                     stacklevel=2,
                 )
 
-    def _take_first_ranges(self) -> None:
+    def take_first_ranges(self) -> None:
         """Start the quantizers that have seen a usable batch by now. Finding out waits for the device."""
         for quantizer in self.activations:
             if not quantizer.ready and quantizer.count > 0:

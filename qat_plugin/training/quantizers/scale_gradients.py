@@ -24,23 +24,25 @@ class ScaleGradients:
             q: [leaf for leaf in (q.scale, q.zero_point) if leaf is not None and leaf.requires_grad]
             for q in quantizers
         }
-        self._optimized: set[int] | None = None
+        self._optimized: set[int] | None = {0}  # no parameter's id, so that the first call sets the owners
         # A weight that has a gradient beside the quantizer's, and that gradient's stamp.
         self._witnesses: dict[Quantizer, tuple[Tensor, tuple[int, int]]] = {}
         self._stepped: dict[Tensor, Tensor] = {}
 
-    def follow(self, optimizers: Iterable[Optimizer]) -> None:
-        """A weight that no optimizer moves is frozen, whatever its `requires_grad`."""
-        optimized = (
-            {key for optimizer in optimizers for key in _moved_by(optimizer)} if self._leaves else None
-        )
-        if optimized is None or optimized == self._optimized:
+    def follow(self, optimizers: Iterable[Optimizer] | None) -> None:
+        """A weight that no optimizer moves is frozen, whatever its `requires_grad`. None is unknown."""
+        optimized = None
+        if self._leaves and optimizers is not None:
+            optimized = {key for optimizer in optimizers for key in _moved_by(optimizer)}
+        if not self._leaves or optimized == self._optimized:
             return
         self._optimized = optimized
         sharding.reshard(self._model)
         owners = _owners(self._model)
         for quantizer in self._leaves:
-            quantizer.owners = [[p for p in owner if id(p) in optimized] for owner in owners[quantizer]]
+            quantizer.owners = [
+                [p for p in owner if optimized is None or id(p) in optimized] for owner in owners[quantizer]
+            ]
 
     def before_backward(self) -> None:
         for quantizer, (weight, stamp) in self._witnesses.items():

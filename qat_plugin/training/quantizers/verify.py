@@ -2,20 +2,33 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from qat_plugin.model import tree
+from qat_plugin.model.calls import eagerly
 from qat_plugin.numerics import reference
 from qat_plugin.numerics.fake_quant import cpu
 from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.sampling import thin
 from qat_plugin.numerics.tiling import Tiling
-from qat_plugin.training.quantizers.observers import thin
 from qat_plugin.training.quantizers.quantizer import Quantizer
+from qat_plugin.training.technique import Batch, Technique
 
 _CHANNELS, _VALUES = 16, 256
 
 
+class Verification(Technique):
+    def __init__(self, model: nn.Module) -> None:
+        self._state = tree.state_of(model)
+
+    def on_batch(self, batch: Batch) -> None:
+        if batch.opens_phase and not batch.records:
+            batch.scope.enter_context(eagerly())
+            batch.scope.enter_context(self._state.using(on_quantize=Verifier()))
+
+
 class Verifier:
-    """A probe that checks each quantizer once: the value that it really gave, and its gradient."""
+    """Checks each quantizer once: the value that it really gave, and its gradient."""
 
     def __init__(self) -> None:
         self.checked: set[str] = set()
@@ -48,12 +61,13 @@ class Verifier:
             tiling, index = (Tiling(), 0) if quantizer.tiling.axis is None else (Tiling(0), slice(None))
             qparams = scale[index].clone(), None if zero_point is None else zero_point[index].clone()
             if width := cpu.row_width(leaf, quantizer.codes, tiling):
-                cpu.fake_quantize(leaf, *qparams, quantizer.codes, width).result.sum().backward()
+                value = cpu.fake_quantize(leaf, *qparams, quantizer.codes, width).result
             else:
-                fake_quantize(leaf, *qparams, quantizer.codes, tiling).sum().backward()
+                value = fake_quantize(leaf, *qparams, quantizer.codes, tiling)
+            # Not `backward`, which a QATLoop would take for the step's own.
+            (gradient,) = torch.autograd.grad(value.sum(), leaf)
         mask = reference.gradients(*operands, quantizer.codes, Tiling(0), np.ones_like(operands[0]))[0]
-        assert leaf.grad is not None
-        _compare(quantizer, "gradient", leaf.grad, torch.as_tensor(mask).to(leaf.dtype))
+        _compare(quantizer, "gradient", gradient, torch.as_tensor(mask).to(leaf.dtype))
 
 
 def _compare(quantizer: Quantizer, what: str, got: Tensor, expected: Tensor) -> None:

@@ -7,20 +7,25 @@ row counts by the loss's gradient at its output, after GuidedQuant (Kim et al., 
 
 import warnings
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qat_plugin.config.schedule import Phase
 from qat_plugin.model import tree
+from qat_plugin.model.calls import eagerly
+from qat_plugin.model.flow.record import Record
 from qat_plugin.numerics import products
 from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.tiling import Tiling
 from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.host import Host, Reduce
 from qat_plugin.training.quantizers.observers import estimate_range
 from qat_plugin.training.quantizers.quantizer import Quantizer
-from qat_plugin.training.quantizers.ranges import Reduce
+from qat_plugin.training.technique import Batch, Technique
 
 STEPS = 64  # before fake quantization starts, on which inputs are watched
 # Added to each input's power, as shares of the mean power and of its own: a sample misses some directions.
@@ -28,12 +33,31 @@ _DAMPING = (0.01, 0.15)
 _COLUMNS_AT_ONCE = 64
 
 
-class Compensation:
-    """Watches the inputs of a model's Linears, and then moves their weights."""
+class Compensation(Technique):
+    """Watches the inputs of a model's Linears, and moves their weights when fake quantization starts."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    calibration_steps = 2  # it sees no inputs on the step that records the data flow
+
+    def __init__(self, model: nn.Module, host: Host, *, after_equalizing: bool = False) -> None:
+        self._model, self._host, self._after_equalizing = model, host, after_equalizing
+        self._state = tree.state_of(model)
         self._moments: dict[Quantizer, Tensor] = {}  # by quantizer, which tied layers share
+
+    def on_batch(self, batch: Batch) -> None:
+        near = batch.phase < Phase.FAKE_QUANT and batch.steps_until(batch.timeline.start) <= STEPS
+        if near and not batch.records:  # that step's products are counted, and it may equalize
+            batch.scope.enter_context(eagerly())
+            batch.scope.enter_context(self._state.using(on_product=self.watch))
+
+    def on_plan(self, records: Sequence[Record], rerun: Callable[[], object]) -> None:
+        if self._after_equalizing:  # the inputs that it has seen are no longer the layers'
+            self._moments = {}
+
+    def on_start(self) -> None:
+        with torch.inference_mode(False):
+            notes = self.apply(self._host.reduce_sum)
+        self._state.progress.notes += notes
+        self._host.print("\n".join(notes))
 
     def watch(self, op: FakeQuantOp, x: Tensor, output: Tensor) -> None:
         if not isinstance(op.layout.product, products.Linear) or (quantizer := op.weight_quantizer) is None:

@@ -1,5 +1,6 @@
 """Pulling the quantized model's outputs towards those of the float model that it began as."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
@@ -11,9 +12,36 @@ from torch.nn import functional as F
 
 from qat_plugin.model import tree
 from qat_plugin.model.calls import Call, aside, main_output
+from qat_plugin.training.host import Host
+from qat_plugin.training.technique import Batch, Technique
 from qat_plugin.training.techniques.padding import labelled_tokens, real_tokens
 
-Target = Literal["logits", "outputs"]
+Distilled = Literal["logits", "outputs"]
+
+
+class Distillation(Technique):
+    def __init__(
+        self, model: nn.Module, host: Host, teacher: Mapping[str, Tensor], target: Distilled
+    ) -> None:
+        self._model, self._host, self._target, self._state = model, host, target, tree.state_of(model)
+        self._teacher = {name: tensor.to(host.device) for name, tensor in teacher.items()}
+
+    def on_batch(self, batch: Batch) -> None:
+        if self._state.mode.quantize:
+            batch.calls.catch(batch.scope)
+
+    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[tuple[Call, Any]]) -> None:
+        if not self._state.mode.quantize:
+            return
+        weight = batch.loss_scale / batch.accumulated  # as the loss has it already
+        with self._host.autocast():
+            added = distill(self._model, self._teacher, caught, self._target, loss, weight)
+        if not added and self._state.first_time("no distillation"):
+            warnings.warn(
+                "distill has no effect: the model returned no float tensor with a gradient, other than "
+                "a scalar. Have it return its logits too.",
+                stacklevel=2,
+            )
 
 
 def teacher_of(model: nn.Module) -> dict[str, Tensor]:
@@ -26,7 +54,7 @@ def distill(
     model: nn.Module,
     teacher: Mapping[str, Tensor],
     caught: Sequence[tuple[Call, Any]],
-    target: Target,
+    target: Distilled,
     loss: Tensor,
     weight: Tensor | float,
 ) -> bool:
@@ -67,7 +95,12 @@ def distill(
 
 
 def _pull(
-    student: Tensor, teacher: Tensor, counted: Tensor, in_loss: bool, target: Target, weight: Tensor | float
+    student: Tensor,
+    teacher: Tensor,
+    counted: Tensor,
+    in_loss: bool,
+    target: Distilled,
+    weight: Tensor | float,
 ) -> None:
     """Add the distance's gradient to the loss's own, whose zeros show what the loss leaves out."""
     leaf = student.detach().requires_grad_()
@@ -81,7 +114,7 @@ def _pull(
     handle = student.register_hook(add)
 
 
-def _distance(student: Tensor, teacher: Tensor, counted: Tensor, target: Target) -> Tensor:
+def _distance(student: Tensor, teacher: Tensor, counted: Tensor, target: Distilled) -> Tensor:
     """The mean over the `counted` values, or for logits over the positions that have any."""
     axis = 1 if student.ndim > 3 else -1  # classes of an image's pixels, else of a sample or token
     counted = counted.expand_as(student)

@@ -20,7 +20,9 @@ from qat_plugin.model.calls import aside
 from qat_plugin.model.flow.record import Record
 from qat_plugin.numerics import products
 from qat_plugin.training.fake_quant_op import FakeQuantOp
-from qat_plugin.training.quantizers.ranges import Reduce
+from qat_plugin.training.host import Host, Reduce
+from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.technique import Technique
 from qat_plugin.training.techniques.links import find_links
 
 _MOST_GAIN = 64.0
@@ -40,6 +42,18 @@ class _Weight(NamedTuple):
         """A view as [groups, out, in, *kernel]."""
         assert self.stored is not None
         return self.op.layout.standardize(self.stored).unflatten(0, (self.op.layout.groups, -1))
+
+
+class Equalization(Technique):
+    def __init__(self, model: nn.Module, host: Host) -> None:
+        self._model, self._host = model, host
+
+    def on_plan(self, records: Sequence[Record], rerun: Callable[[], object]) -> None:
+        model = self._model
+        tree.state_of(model).progress.notes = equalize(model, records, rerun, self._host.reduce_max)
+        Ranges(model).discard()  # those of the weights before
+        with aside(model, observe=True, quantize=False):
+            rerun()
 
 
 def equalize(

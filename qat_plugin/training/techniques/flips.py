@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.model import tree
+from qat_plugin.model.tree import evaluating
 from qat_plugin.numerics.arithmetic import quantize
-from qat_plugin.training.install import evaluating
 
 WINDOW = 8  # steps
 _SAMPLED_WEIGHTS = 4096

@@ -9,10 +9,51 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from qat_plugin.config.schedule import Phase
+from qat_plugin.model import batchnorm, tree
 from qat_plugin.model.calls import Call, aside
+from qat_plugin.training.host import Host
+from qat_plugin.training.technique import Batch, Technique
 
 BATCHES = 16
 FEWEST_BATCHES = 8  # fewer would be noisier than the running average
+
+
+class Reestimation(Technique):
+    """Keeps the last batches before the statistics stop moving, and runs them again there."""
+
+    def __init__(self, model: nn.Module, host: Host) -> None:
+        self._model, self._host = model, host
+        self._recent: list[list[Call]] = []
+        self._keeps = False
+
+    @staticmethod
+    def suits(model: nn.Module) -> bool:
+        weights = (op.scheme.weight for *_, op in tree.weight_ops(model))
+        return any(spec and spec.codes.bits <= 4 for spec in weights) and bool(batchnorm.find(model))
+
+    def on_batch(self, batch: Batch) -> None:
+        if batch.opens_epoch:  # so that a run resumed at this epoch has the same batches
+            self._recent = []
+        self._keeps = (
+            batch.phase >= Phase.FAKE_QUANT and 0 < batch.steps_until(batch.timeline.reestimate) <= BATCHES
+        )
+        if self._keeps:
+            batch.calls.catch(batch.scope)
+
+    def on_batch_end(self, batch: Batch, steps: int) -> None:
+        if not self._keeps:
+            return
+        caught = [[call.to("cpu") for call in calls] for calls in batch.calls.batches]
+        self._recent = [*self._recent, *caught][-BATCHES:]
+        if batch.steps_until(batch.timeline.reestimate) <= steps:
+            recent, self._recent = self._recent, []
+            live = [norm for norm in batchnorm.find(self._model).values() if norm.training]
+            if live and len(recent) >= FEWEST_BATCHES:
+                with self._host.autocast():
+                    reestimate(
+                        self._model, live, [call for calls in recent for call in calls], self._host.device
+                    )
 
 
 def reestimate(

@@ -1,0 +1,263 @@
+"""The callback's job, for Fabric and for loops written by hand."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Generic, Literal, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.overrides import TorchFunctionMode
+
+from qat_plugin.config.rules import Rule
+from qat_plugin.config.schedule import Phase, Schedule, Time
+from qat_plugin.config.specs import Scheme
+from qat_plugin.config.stored import check_version, damage_reported
+from qat_plugin.deploy.convert import convert
+from qat_plugin.deploy.saved import check_free, save_quantized
+from qat_plugin.export.files import check_writable
+from qat_plugin.fit.options import Options, check_schedule, place_schedule
+from qat_plugin.fit.setup import Setup
+from qat_plugin.model import tree
+from qat_plugin.report.gather import make_report
+from qat_plugin.report.monitor import Monitor
+from qat_plugin.report.report import Report
+from qat_plugin.training import snapshot
+from qat_plugin.training.after_prepare.copies import Copies
+from qat_plugin.training.driver import Driver
+from qat_plugin.training.host import Host
+from qat_plugin.training.techniques.distillation import teacher_of
+from qat_plugin.training.transitions import end_training
+
+VERSION = 1
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class QATLoop(Generic[Model]):
+    """Trains a model fake-quantized in a loop of your own. Making it prepares the model in place.
+
+    Enclose each optimizer step in `with qat.step():`, and call `finish()` after the last. Arguments that are
+    not listed here are those of `QATCallback`.
+
+    Args:
+        total_steps: The run's optimizer steps, which a schedule in percent needs; the default is one.
+        steps_per_epoch: For a schedule in epochs. It also keeps calibration within a quarter of an epoch.
+        scaler: The loop's GradScaler, if it has one.
+        dirpath: Where `finish` saves the integer model and its report. By default it saves nothing.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        scheme: str | Scheme = "w8a8",
+        *,
+        total_steps: int | None = None,
+        steps_per_epoch: int | None = None,
+        rules: Sequence[Rule] = (),
+        engine: str = "auto",
+        schedule: Schedule = Schedule(),  # noqa: B008 (frozen)
+        scaler: torch.amp.GradScaler | None = None,
+        dirpath: str | os.PathLike[str] | None = None,
+        full_range_weights: bool = False,
+        distill: Literal["logits", "outputs"] | None = None,
+        equalize: bool = False,
+        compensate: bool = False,
+        verify: bool = False,
+    ) -> None:
+        self._model = _without_wrappers(model)
+        self._setup = Setup.of(scheme, rules, engine, full_range_weights)
+        self._options = Options(verify, distill, equalize, compensate)
+        self._schedule, self._scaler, self._dirpath = check_schedule(schedule), scaler, dirpath
+        self._length = Time(_count("total_steps", total_steps), math.inf)
+        self._steps_per_epoch = _count("steps_per_epoch", steps_per_epoch)
+        if steps_per_epoch is None and schedule.counts_epochs:
+            raise ValueError(f"{schedule} counts epochs; give QATLoop steps_per_epoch.")
+        schedule.resolve(self._length, self._steps_per_epoch)  # any error comes before the model is changed
+        if dirpath is not None and _is_first_rank():
+            check_free(dirpath)
+            check_writable(dirpath)
+        self._setup.prepare(self._model)
+        self._state = tree.state_of(self._model)
+        self._teacher = teacher_of(self._model) if distill else {}
+        self._steps, self._accumulated = 0, 1
+        self._running: tuple[Driver, Monitor] | None = None
+        self._optimizers: set[int] = set()
+        self._averages: dict[str, nn.Module] = {}
+        self._copies = Copies(self._model, [self._averages], equalizes=equalize)
+        self._times_copied = self._state.times_copied
+        self._quantized_model: Model | None = None
+        self._report: Report | None = None
+
+    @property
+    def quantized_model(self) -> Model:
+        """What `finish` returned."""
+        if self._quantized_model is None:
+            raise RuntimeError("There is no quantized model yet; finish() makes it.")
+        return self._quantized_model
+
+    @property
+    def report(self) -> Report:
+        """What became of each layer."""
+        if self._report is None:
+            raise RuntimeError("There is no report yet; finish() makes it.")
+        return self._report
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Enclose one optimizer step, from its first forward to `optimizer.step()`. Evaluate outside it."""
+        if self._state.mode.in_step:
+            raise RuntimeError("qat.step() is open already. Enclose each optimizer step in it once.")
+        driver, _ = self._running = self._running or self._start()
+        self._copies.update()
+        driver.begin_batch(
+            Time(self._steps, self._steps / self._steps_per_epoch),
+            opens_epoch=self._steps % self._steps_per_epoch == 0,
+            loss_scale=driver.host.loss_scale(self._scaler),
+            accumulated=self._accumulated,
+        )
+        try:
+            with self._watching(driver):
+                yield
+        except BaseException:
+            driver.cancel_step()
+            raise
+        self._steps += 1
+        driver.end_batch(steps=1)
+        self._copies.update()
+
+    def follow(self, average: nn.Module) -> None:
+        """Keep a moving average of the model quantized as the model is. A submodule needs no call."""
+        self._averages[f"average {len(self._averages)}"] = average
+        self._copies.update(search=True)
+
+    def finish(self) -> Model:
+        """End training, and return the integer model. Every rank must call this."""
+        if self._state.mode.in_step:
+            raise RuntimeError("Call finish() after the last `with qat.step():`, and not inside it.")
+        if self._state.progress.phase == Phase.FLOAT:
+            raise RuntimeError(
+                f"After {self._steps} steps, Schedule(start={self._schedule.start!r}) is not reached, so "
+                "there is no quantized model. Enclose each optimizer step in `with qat.step():`, or start "
+                "earlier."
+            )
+        driver, monitor = self._running or (None, None)
+        if driver is not None:
+            driver.stop()
+        self._copies.finish()
+        end_training(self._model, driver.techniques if driver else (), host := self._host())
+        self._state.saved_apart = False
+        converted = self._quantized_model = cast(Model, convert(self._model))
+        self._report = monitor.report(converted) if monitor else make_report(self._model, converted)
+        self._running = None
+        if self._dirpath is not None and _is_first_rank():
+            save_quantized(converted, self._dirpath)
+            self._report.save(self._dirpath)
+            host.print(f"The integer model and its report are in {os.fspath(self._dirpath)}")
+        return converted
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data, to save beside the model's and the optimizer's, between steps."""
+        return {
+            "version": VERSION,
+            "steps": self._steps,
+            "accumulated": self._accumulated,
+            "quantizers": snapshot.take(self._model),
+            "teacher": self._teacher,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from `state_dict()`, before or after the model's weights are loaded."""
+        check_version(state_dict, VERSION, "QATLoop state")
+        with damage_reported("The QATLoop state"):
+            steps, accumulated = int(state_dict["steps"]), int(state_dict["accumulated"])
+            teacher = dict(state_dict["teacher"])
+            snapshot.restore(self._model, state_dict["quantizers"])
+        if self._running is not None:
+            self._running[0].stop()
+        self._running, self._steps, self._accumulated = None, steps, accumulated
+        self._teacher = (teacher or self._teacher) if self._options.distill else {}
+        self._state.follow_phase()
+
+    def _start(self) -> tuple[Driver, Monitor]:
+        self._options.check(self._model)
+        unfollowed = self._state.times_copied > self._times_copied and not self._averages
+        if unfollowed and not tree.copies(self._model) and not self._state.mode.quantize:
+            warnings.warn(
+                "The model was copied before it had ranges, so the copy computes in float. If it is a moving "
+                "average, call qat.follow(average).",
+                stacklevel=4,
+            )
+        timeline = place_schedule(self._model, self._schedule, self._length, self._steps_per_epoch)
+        return self._options.start(self._model, timeline, self._host(), self._teacher, lambda: self._steps)
+
+    def _host(self) -> Host:
+        device = next(self._model.parameters()).device
+
+        def autocast() -> AbstractContextManager[Any]:
+            dtype = self._running[0].calls.autocast if self._running else None
+            return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+        distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return Host(device, autocast, print if _is_first_rank() else lambda text: None, distributed)
+
+    @contextmanager
+    def _watching(self, driver: Driver) -> Iterator[None]:
+        """Find the moments inside a step for which a Trainer has hooks."""
+
+        def on_step(optimizer: Optimizer, *_: Any) -> None:
+            self._optimizers.add(id(optimizer))
+            driver.on_optimizer_step(optimizer)
+
+        watcher = _BackwardWatcher(driver)
+        with ExitStack() as stack:
+            stack.enter_context(register_optimizer_step_post_hook(on_step))
+            # It slows every op a little. With one optimizer, scales just gather gradients as weights do.
+            if driver.calls.active or (driver.learns_scales and len(self._optimizers) != 1):
+                stack.enter_context(watcher)
+            yield
+        self._accumulated = max(self._accumulated, watcher.backwards)
+
+
+class _BackwardWatcher(TorchFunctionMode):
+    """Tells the driver of each backward."""
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__()
+        self._driver, self.backwards = driver, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not Tensor.backward:
+            return func(*args, **kwargs)
+        self.backwards += 1
+        with torch.enable_grad():
+            self._driver.before_backward(loss := args[0].clone())  # distillation writes to it
+        try:
+            return func(loss, *args[1:], **kwargs)
+        finally:
+            self._driver.after_backward()
+            self._driver.calls.resume()
+
+
+def _without_wrappers(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is {model!r}; pass a torch.nn.Module.")
+    if tree.is_converted(model):
+        raise ValueError("An integer model cannot be trained. Pass the model that it was converted from.")
+    model = tree.unwrapped(model)
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def _count(key: str, value: int | None) -> float:
+    if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
+        raise ValueError(f"{key} is {value!r}; give a whole number of optimizer steps, 1 or more.")
+    return math.inf if value is None else int(value)
+
+
+def _is_first_rank() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0

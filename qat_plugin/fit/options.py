@@ -1,0 +1,112 @@
+"""The optional techniques of a fit, and making its driver from them."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from qat_plugin import lightning_internals
+from qat_plugin.config.schedule import Phase, Schedule, Time, Timeline
+from qat_plugin.config.values import check_flags
+from qat_plugin.model import sharding, tree
+from qat_plugin.report.monitor import Logs, Monitor
+from qat_plugin.training.driver import Driver
+from qat_plugin.training.host import Host
+from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.quantizers.verify import Verification
+from qat_plugin.training.technique import Technique
+from qat_plugin.training.techniques.compensation import Compensation
+from qat_plugin.training.techniques.distillation import Distillation, Distilled
+from qat_plugin.training.techniques.equalization import Equalization
+from qat_plugin.training.techniques.reestimation import Reestimation
+
+
+@dataclass(frozen=True)
+class Options:
+    verify: bool
+    distill: Distilled | None
+    equalize: bool
+    compensate: bool
+
+    def __post_init__(self) -> None:
+        check_flags(equalize=self.equalize, compensate=self.compensate, verify=self.verify)
+        if self.distill not in (None, "logits", "outputs"):
+            raise ValueError(
+                f"distill is {self.distill!r}; use 'logits' for a classifier, 'outputs', or None."
+            )
+
+    def check(self, model: nn.Module) -> None:
+        """Once the model is sharded and compiled as it will be trained."""
+        sharding.refuse_unsupported(model)
+        if sharding.uses_fsdp2(model) and (self.distill or self.equalize or self.compensate):
+            raise ValueError(
+                "distill, equalize and compensate need whole weights, which FSDP2 and ModelParallelStrategy "
+                "shard. Use DDP."
+            )
+        if self.distill and any(map(_is_compiled, model.modules())):
+            warnings.warn("distill hooks into every step, so this fit runs uncompiled.", stacklevel=2)
+
+    def start(
+        self,
+        model: nn.Module,
+        timeline: Timeline,
+        host: Host,
+        teacher: Mapping[str, Tensor],
+        step: Callable[[], int],
+        logs: Logs | None = None,
+    ) -> tuple[Driver, Monitor]:
+        """Before a fit's first batch. `step` gives the count of optimizer steps that the report shows."""
+        self._warn_of_no_effect(model)
+        monitor = Monitor(model, host, step, logs)
+        techniques: list[Technique | None] = [
+            monitor,
+            Equalization(model, host) if self.equalize else None,
+            Compensation(model, host, after_equalizing=self.equalize) if self.compensate else None,
+            Distillation(model, host, teacher, self.distill) if self.distill else None,
+            Reestimation(model, host) if Reestimation.suits(model) else None,
+            Verification(model) if self.verify else None,
+        ]
+        return Driver(model, timeline, list(filter(None, techniques)), host), monitor
+
+    def _warn_of_no_effect(self, model: nn.Module) -> None:
+        progress = tree.state_of(model).progress
+        if self.equalize and progress.planned and not progress.notes:
+            warnings.warn(
+                "equalize has no effect on a model that has its ranges already. Use it on a float one.",
+                stacklevel=2,
+            )
+        late = self.compensate and progress.phase >= Phase.FAKE_QUANT
+        if late and not any(quantizer.pinned for quantizer in Ranges(model).quantizers):
+            warnings.warn(
+                "compensate has no effect on a model that is fake-quantized already. Use it on a float one.",
+                stacklevel=2,
+            )
+
+
+def check_schedule(schedule: Schedule) -> Schedule:
+    if not isinstance(schedule, Schedule):
+        raise TypeError(f"schedule is {schedule!r}; give a Schedule, such as Schedule(0, '60%', '80%').")
+    return schedule
+
+
+def place_schedule(model: nn.Module, schedule: Schedule, length: Time, steps_per_epoch: float) -> Timeline:
+    """`Schedule.resolve`, with a warning if a model that is still float would stay so."""
+    timeline = schedule.resolve(length, steps_per_epoch)
+    start, steps = timeline.start, length.in_steps(steps_per_epoch)
+    late_in_steps = math.inf > start.in_steps(steps_per_epoch) > steps
+    late = late_in_steps or math.inf > start.epochs > length.epochs
+    if late and tree.state_of(model).progress.phase < Phase.FAKE_QUANT:
+        end = f"{steps:.0f} steps" if late_in_steps else f"{length.epochs:g} epochs"
+        warnings.warn(
+            f"Schedule(start={schedule.start!r}) lies beyond this run's end, after {end}, so nothing is "
+            "trained fake-quantized. Start earlier, or train for longer.",
+            stacklevel=2,
+        )
+    return timeline
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    by_torch = any(vars(module).get(name) for name in ("_compiled_call_impl", "dynamo_ctx"))
+    return by_torch or lightning_internals.is_compiled(module)

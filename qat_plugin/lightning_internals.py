@@ -1,0 +1,130 @@
+"""Every reach into Lightning's private parts. When a release moves one, this is the file to mend.
+
+It imports nothing of Lightning's or of ours, so any layer may use it, and importing it changes nothing.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+
+# The child under which Fabric's wrapper holds what it calls.
+FABRIC_CHILD = "_forward_module"
+# What a fit leaves on a LightningModule. The last finds torchmetrics by ids, which a copy does not share.
+FIT_STATE = ("_compiler_ctx", "_device_mesh", "_metric_attributes")
+
+_SKIPS_BACKWARD = "fit_loop._skip_backward"
+_LOGGER_STEP = "fit_loop.epoch_loop._batches_that_stepped"
+_DUMP = "_checkpoint_connector.dump_checkpoint"
+_COLLECT, _RECOVER = "get_extra_results", "_recover_results_in_main_process"
+_RANKING = ("best_k_models", "kth_best_model_path", "kth_value", "best_model_path", "best_model_score")
+
+
+def check(trainer: Any, *, ranks_anew: bool) -> None:
+    """Fail before the first step, and not in the middle of a fit, if anything that it needs has moved."""
+    for path in ("callbacks", "lightning_module._trainer", _SKIPS_BACKWARD, _LOGGER_STEP, _DUMP):
+        _read(trainer, path)
+    if ranks_anew and trainer.checkpoint_callback is not None:
+        for name in _RANKING:
+            _read(trainer.checkpoint_callback, name)
+
+
+def skips_backward(trainer: Any) -> bool:
+    """StochasticWeightAveraging's last epoch has no backward: it finds BatchNorm's statistics anew."""
+    return _read(trainer, _SKIPS_BACKWARD)
+
+
+def logger_step(trainer: Any) -> int:
+    """The step that `self.log` would write now. With several optimizers it is not `global_step`."""
+    return _read(trainer, _LOGGER_STEP)
+
+
+def trainer_of(module: nn.Module) -> Any:
+    """None if it has none, where the public property raises."""
+    return _read(module, "_trainer")
+
+
+def run_first(trainer: Any, callback: object) -> None:
+    trainer.callbacks = [callback, *(other for other in trainer.callbacks if other is not callback)]
+
+
+def dump_checkpoint(trainer: Any) -> dict[str, Any]:
+    """What `save_checkpoint` would write."""
+    return _read(trainer, _DUMP)(weights_only=False)
+
+
+def forget_ranking(trainer: Any) -> None:
+    """Make the first ModelCheckpoint rank anew. Its files stay."""
+    if (ranking := trainer.checkpoint_callback) is None:
+        return
+    worst = torch.tensor(torch.inf if ranking.mode == "min" else -torch.inf)
+    vars(ranking).update(zip(_RANKING, ({}, "", worst, "", None), strict=True))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether a Trainer was given this module inside `torch.compile`, which it takes off."""
+    return bool(vars(module).get("_compiler_ctx"))
+
+
+def is_redirected(module: nn.Module) -> bool:
+    """Under DDP and Fabric, `training_step` runs as a call of the module, with a stand-in for `forward`."""
+    return getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
+
+
+def inside_fabric(module: nn.Module) -> nn.Module | None:
+    """The module that `fabric.setup` was given, if this is the wrapper that it returned."""
+    return _read(module, "module") if type(module).__name__ == "_FabricModule" else None
+
+
+def pass_as_callback(cls: type) -> None:
+    """`pytorch_lightning` has classes of its own, and its Trainer takes only subclasses of its Callback."""
+    if (other := sys.modules.get("pytorch_lightning")) is not None and not issubclass(cls, other.Callback):
+        cls.__bases__ += (other.Callback,)
+
+
+def spawning_launcher(trainer: Any) -> type | None:
+    """The class that started this worker of `ddp_spawn` or `ddp_fork`, and will take its results."""
+    launcher = trainer.strategy.launcher
+    spawns = "MultiProcessing" in type(launcher).__name__ or hasattr(launcher, _COLLECT)
+    return type(launcher) if spawns else None
+
+
+def reruns_script(trainer: Any) -> bool:
+    """Whether other ranks start by running the program's command again, as those of plain `ddp` do."""
+    return type(trainer.strategy.launcher).__name__ == "_SubprocessScriptLauncher"
+
+
+@functools.cache
+def extend_launcher(launcher: type, collect: Callable[..., Any], recover: Callable[..., None]) -> None:
+    """Lightning returns only weights and metrics to a spawning parent, and calls no hook there.
+
+    `collect(trainer)` adds to the dict that the worker sends. `recover(trainer, that_dict, recover_weights)`
+    runs in the parent, and must call `recover_weights`.
+    """
+    own_collect, own_recover = _read(launcher, _COLLECT), _read(launcher, _RECOVER)
+
+    @functools.wraps(own_collect)
+    def collect_more(self: Any, trainer: Any) -> dict[str, Any]:
+        return {**own_collect(self, trainer), **collect(trainer)}
+
+    @functools.wraps(own_recover)
+    def recover_more(self: Any, output: Any, trainer: Any) -> None:
+        recover(trainer, _read(output, "extra"), lambda: own_recover(self, output, trainer))
+
+    setattr(launcher, _COLLECT, collect_more)
+    setattr(launcher, _RECOVER, recover_more)
+
+
+def _read(owner: Any, path: str) -> Any:
+    try:
+        return attrgetter(path)(owner)
+    except AttributeError as error:
+        name = (owner if isinstance(owner, type) else type(owner)).__name__
+        raise RuntimeError(
+            f"qat_plugin needs {name}.{path}, which this version of Lightning has moved. "
+            "Upgrade qat_plugin, or install lightning==2.6.*"
+        ) from error

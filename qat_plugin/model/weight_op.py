@@ -1,0 +1,35 @@
+"""What a layer may ask of each of its weights, whether the model trains, runs in integers or is traced."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar, runtime_checkable
+
+from torch import Tensor, nn
+
+from qat_plugin.config.specs import Scheme
+from qat_plugin.model.layout import WeightLayout
+
+T = TypeVar("T")
+
+
+@runtime_checkable
+class WeightOp(Protocol):
+    """One weight of a layer and its product: a `FakeQuantOp`, an `IntegerOp` or a `TracedOp`."""
+
+    name: str
+    layout: WeightLayout
+    scheme: Scheme
+
+    def __call__(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """The whole product, bias included. Only for a layout that has a `product`."""
+
+    def weight(self, layer: nn.Module) -> Tensor:
+        """The weight's rounded values in float, laid out as [out, in, ...]."""
+
+    def rows(self, layer: nn.Module, indices: Tensor) -> Tensor:
+        """`weight(layer)[indices]`, without the cost of the other rows."""
+
+    def quantize_input(self, x: Tensor) -> Tensor:
+        """The rounded values of an input, in float."""
+
+    def run(self, compute: Callable[[], T], x: object) -> T:
+        """Call the layer's own code for the product with `x`, so that a recorder sees it as one op."""

@@ -1,0 +1,82 @@
+"""Watching a fit: printing its plan, logging its errors, and keeping what its report needs."""
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from qat_plugin.config.schedule import Phase
+from qat_plugin.model import tree
+from qat_plugin.model.calls import Call
+from qat_plugin.report.errors import read_errors
+from qat_plugin.report.gather import make_report
+from qat_plugin.report.history import History
+from qat_plugin.report.report import Report
+from qat_plugin.report.scores import ClassAxes, find_class_axes
+from qat_plugin.report.summary import describe_plan
+from qat_plugin.training.host import Host
+from qat_plugin.training.quantizers.ranges import Ranges
+from qat_plugin.training.technique import Batch, Technique
+from qat_plugin.training.techniques.flips import WINDOW, FlipTracker
+
+
+class Logs(NamedTuple):
+    steps_to_next: Callable[[], float]  # 0 on a step that is logged
+    write: Callable[[dict[str, float]], None]
+
+
+class Monitor(Technique):
+    def __init__(self, model: nn.Module, host: Host, step: Callable[[], int], logs: Logs | None) -> None:
+        self._model, self._host, self._step, self._logs = model, host, step, logs
+        self._state, self._flips = tree.state_of(model), FlipTracker(model)
+        self._ranges, self._generation = Ranges(model), self._state.generation
+        self._writes = self._printed = False
+        self._history = History()
+        self._sample: list[Call] = []  # the calls of the first batch with quantizers at work
+        self._class_axes: ClassAxes = {}  # of the outputs of those calls
+
+    def report(self, converted: nn.Module) -> Report:
+        """Under FSDP every rank must call this together."""
+        return make_report(
+            self._model, converted, self._sample, self._history, self._host.autocast, self._class_axes
+        )
+
+    def on_batch(self, batch: Batch) -> None:
+        self._writes = self._logs is not None and (batch.opens_phase or self._logs.steps_to_next() == 0)
+        batch.scope.enter_context(self._state.using(measure=batch.opens_phase or self._writes))
+        if batch.phase > Phase.FLOAT and not self._sample:
+            batch.calls.catch(batch.scope)
+
+    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[tuple[Call, Any]]) -> None:
+        if caught and not self._sample:
+            self._class_axes |= find_class_axes(loss, caught)
+
+    def on_batch_end(self, batch: Batch, steps: int) -> None:
+        if not self._sample and batch.calls.batches:
+            self._sample = [call.to("cpu") for call in batch.calls.batches[0]]
+        if not steps:
+            return
+        if self._generation != self._state.generation:
+            self._ranges, self._generation = Ranges(self._model), self._state.generation
+        self._history.note(self._step(), self._ranges)
+        if self._state.progress.planned and not self._printed:
+            self._printed = True
+            self._host.print(describe_plan(self._model))
+        steps_to_log = math.inf if self._logs is None else self._logs.steps_to_next()
+        if self._state.mode.quantize and steps_to_log < WINDOW:
+            self._flips.note()
+        else:
+            self._flips.forget()
+        if self._logs is not None and self._writes:
+            self._logs.write(self._metrics())
+            self._ranges.warn_of_odd_batches()
+
+    def _metrics(self) -> dict[str, float]:
+        metrics = {"qat/phase": float(self._state.progress.phase)}
+        if errors := read_errors(self._ranges.quantizers).values():
+            decibels, clipped = zip(*errors, strict=True)
+            metrics |= {"qat/sqnr_db": fmean(decibels), "qat/sqnr_db_worst": min(decibels)}
+            metrics |= {"qat/clipped": fmean(clipped), "qat/clipped_worst": max(clipped)}
+        return metrics | {f"qat/flipping/{name}": share for name, share in self._flips.shares().items()}

@@ -1,0 +1,52 @@
+"""What training needs from the loop that runs it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Reduce = Callable[[Tensor], object]  # combines a tensor across ranks, in place
+Autocast = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Host:
+    """The defaults are those of one process on the CPU."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
+    autocast: Autocast = nullcontext  # enters the precision that the loop's own forward passes have
+    print: Callable[[str], None] = print
+    distributed: bool = False  # all ranks of torch's default process group train this model together
+
+    @property
+    def reduce_max(self) -> Reduce | None:
+        return partial(dist.all_reduce, op=dist.ReduceOp.MAX) if self.distributed else None
+
+    @property
+    def reduce_sum(self) -> Reduce | None:
+        return partial(dist.all_reduce, op=dist.ReduceOp.SUM) if self.distributed else None
+
+    def loss_scale(self, scaler: torch.amp.GradScaler | None) -> Tensor | float:
+        """What the loss is multiplied by now. `get_scale` would wait for the device."""
+        if scaler is None or not scaler.is_enabled():
+            return 1.0
+        return scaler.scale(torch.ones((), dtype=torch.float32, device=self.device))
+
+    def gather(self, item: Any) -> list[Any]:
+        """Every rank's item, in the ranks' order."""
+        if not self.distributed:
+            return [item]
+        dist.all_gather_object(items := [None] * dist.get_world_size(), item)
+        return items
+
+    def broadcast(self, item: Any) -> Any:
+        """The first rank's item."""
+        items = [item]
+        if self.distributed:
+            dist.broadcast_object_list(items, 0)
+        return items[0]

@@ -1,0 +1,53 @@
+"""How anything beyond ranges and learned scales takes part in a fit."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from qat_plugin.config.schedule import Phase, Time, Timeline
+from qat_plugin.model.calls import Call, CallCatcher
+from qat_plugin.model.flow.record import Record
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One training batch, as techniques see it."""
+
+    timeline: Timeline
+    now: Time  # of the optimizer step that it belongs to
+    phase: Phase
+    opens_epoch: bool
+    opens_phase: bool
+    records: bool  # the data flow is being recorded
+    loss_scale: Tensor | float  # what a GradScaler multiplies the loss by
+    accumulated: int  # how many batches share an optimizer step; the loss is divided by it
+    scope: ExitStack  # closes when the batch ends
+    calls: CallCatcher  # `calls.catch(scope)` has it note this batch's calls into the model
+
+    def steps_until(self, milestone: Time) -> float:
+        return self.timeline.steps_until(milestone, self.now)
+
+
+class Technique:
+    """Every hook is optional. Techniques run in the order of their list."""
+
+    # How many steps calibration must last for this technique's sake.
+    calibration_steps = 0
+
+    def on_batch(self, batch: Batch) -> None:
+        """Before the batch's forward."""
+
+    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[tuple[Call, Any]]) -> None:
+        """Before a backward. `caught` has the calls with their outputs, if `batch.calls` was catching."""
+
+    def on_batch_end(self, batch: Batch, steps: int) -> None:
+        """After the scales have moved. `steps` counts the batch's optimizer steps, often 0 or 1."""
+
+    def on_plan(self, records: Sequence[Record], rerun: Callable[[], object]) -> None:
+        """The quantizers have been placed. `rerun` calls the model again as the recorded batch did."""
+
+    def on_start(self) -> None:
+        """Fake quantization is about to begin. A resumed fit is past this."""

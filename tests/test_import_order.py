@@ -1,0 +1,107 @@
+"""Imports point one way, and the heavy frameworks stay where they belong."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import qat_plugin
+
+ROOT = Path(qat_plugin.__file__).parent
+# Each may import those before it. docs/architecture.md shows the same order.
+ORDER = [
+    "extras",
+    "lightning_internals",
+    "numerics",
+    "config",
+    "functional",
+    "model",
+    "training",
+    "inference",
+    "export",
+    "deploy",
+    "report",
+    "fit",
+    "lightning",
+    "compatibility",
+    "__init__",
+    "experiments",
+]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+FILES = {module_name(path): path for path in ROOT.rglob("*.py")}
+
+
+def imported(path):
+    """Every dotted name that a file imports, inside functions and for type checkers too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_module(name):
+    name = name.removeprefix("qat_plugin").lstrip(".")
+    return name if name in FILES else name.rpartition(".")[0] or "__init__"
+
+
+IMPORTS = {
+    module: {own_module(name) for name in imported(path) if name.split(".")[0] == "qat_plugin"} - {module}
+    for module, path in FILES.items()
+}
+
+
+def importers(*prefixes):
+    return {module for module, path in FILES.items() if any(n.startswith(prefixes) for n in imported(path))}
+
+
+def test_no_package_imports_a_later_one():
+    def rank(module):
+        return ORDER.index(module.split(".")[0])
+
+    assert [(a, b) for a, others in IMPORTS.items() for b in others if rank(b) > rank(a)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
+
+
+def test_one_file_of_inference_and_none_of_export_knows_training():
+    knowing = {it for it in importers("qat_plugin.training") if it.startswith(("inference", "export"))}
+    assert knowing == {"inference.from_training"}
+
+
+def test_frameworks_are_imported_by_their_own_packages_only():
+    assert {it.split(".")[0] for it in importers("lightning", "pytorch_lightning")} == {
+        "lightning",
+        "experiments",
+    }
+    assert {it.split(".")[0] for it in importers("hydra", "omegaconf")} == {"experiments"}
+
+
+def test_importing_loads_no_lightning_and_a_callback_changes_nothing_in_it():
+    script = """
+import sys, qat_plugin
+assert "lightning" not in sys.modules and "QATCallback" in dir(qat_plugin)
+import lightning
+
+def contents():
+    modules = [it for name, it in list(sys.modules.items()) if name.startswith("lightning.")]
+    classes = [it for module in modules for it in vars(module).values() if isinstance(it, type)]
+    owners = [*modules, *(it for it in classes if it.__module__.startswith("lightning"))]
+    return {(owner, key): it for owner in owners for key, it in vars(owner).items() if callable(it)}
+
+before = contents()
+from qat_plugin import QATCallback
+QATCallback()
+after = contents()
+assert len(before) > 1000 and all(after[key] is it for key, it in before.items())
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
