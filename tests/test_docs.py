@@ -52,6 +52,9 @@ def test_the_samples_run(page, fitted, tmp_path, monkeypatch):
         rows = language_models.tokens()
         names |= {"module": language_models.Writer(language_models.llama()), "prompt": rows[:1, :4]}
         names |= {"loader": torch.utils.data.DataLoader(rows, 2)}
+    if page.name == "loops.md":
+        rows = [{"input_ids": row, "labels": row} for row in language_models.tokens()]
+        names |= {"loader": loader(), "language_model": language_models.llama(), "dataset": rows}
     for sample in samples(page):
         exec(compile(sample, page, "exec"), names)
 

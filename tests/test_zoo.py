@@ -92,6 +92,7 @@ def test_quantizers_sit_where_the_data_flow_needs_them(run):
         assert placed["net.down1.2:output"] is placed["net.up2.2:output"] is placed["net.up1.0:input"]
 
 
+@pytest.mark.slow
 def test_the_onnx_graph_computes_what_was_trained(run):
     if run.name == "branching":
         pytest.skip("a graph cannot hold Python's `if` on the data")

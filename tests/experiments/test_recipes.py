@@ -79,6 +79,7 @@ def test_digits_fp8_stores_8_bit_floats(qat_train):
 
 
 @pytest.mark.parametrize("bits", [8, 4, 2])
+@pytest.mark.slow
 def test_fashion_keeps_stem_and_head_at_8_bits(qat_train, monkeypatch, bits):
     noise = TensorDataset(torch.randn(16, 1, 28, 28), torch.arange(16) % 10)
     monkeypatch.setattr(FashionMNIST, "prepare_data", lambda self: None)
@@ -142,6 +143,7 @@ def test_smollm2_w4_gives_the_perplexity_that_transformers_computes(qat_train, r
     assert weight_formats(folder)["net.model.layers.0.mlp.up_proj"] == "int4"
 
 
+@pytest.mark.slow
 def test_digits_ddp_shares_an_epoch_between_two_processes(results, tmp_path, command):
     arguments = [
         "recipe=digits_ddp",

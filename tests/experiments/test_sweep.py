@@ -5,6 +5,7 @@ from PIL import Image
 PRETRAIN = ("pretrain={trainer:{max_epochs:1}}", "trainer.max_epochs=1")
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_baselines_and_outlives_a_failed_job(qat_train, project, results, tmp_path):
     with pytest.raises(SystemExit, match=r"(?s)2 of 6 jobs failed.*scheme=w9 seed=0.*Unknown scheme"):
         qat_train("-m", *project, *PRETRAIN, "scheme=w8a8,w9,w2a2", "seed=0,1")

@@ -38,6 +38,7 @@ def test_the_wheel_is_one_package_with_every_file(site):
     assert "qat_plugin.experiments.cli:main" in next(site.glob("*/entry_points.txt")).read_text()
 
 
+@pytest.mark.slow
 def test_an_installed_sweep_runs_parallel_jobs_on_one_baseline(site, command, project, results, tmp_path):
     short = ("pretrain={trainer:{max_epochs:1}}", "trainer.max_epochs=1", "trainer.accelerator=cpu")
     launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=sweep")

@@ -422,6 +422,7 @@ def test_threads_can_share_a_kernel():
 
 @needs_x86
 @pytest.mark.parametrize("without_quint8", [False, True])
+@pytest.mark.slow
 def test_a_fresh_process_runs_without_warnings_even_once_torch_drops_quint8(without_quint8):
     script = f"""
 import warnings, torch

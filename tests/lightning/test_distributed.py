@@ -13,7 +13,7 @@ from tests.lightning.runs import differences, outputs, state
 from tests.lightning.two_ranks import InBfloat16, weight_codes
 from tests.models import Classifier, loader, sqnr
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the launch forks")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="the launch forks")]
 
 
 @pytest.fixture(scope="module")
