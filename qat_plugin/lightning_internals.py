@@ -26,7 +26,7 @@ _RANKING = ("best_k_models", "kth_best_model_path", "kth_value", "best_model_pat
 
 def check(trainer: Any, *, ranks_anew: bool) -> None:
     """Fail before the first step, and not in the middle of a fit, if anything that it needs has moved."""
-    for path in ("callbacks", "lightning_module._trainer", _SKIPS_BACKWARD, _LOGGER_STEP, _DUMP):
+    for path in ("callbacks", _SKIPS_BACKWARD, _LOGGER_STEP, _DUMP):
         _read(trainer, path)
     if ranks_anew and trainer.checkpoint_callback is not None:
         for name in _RANKING:
