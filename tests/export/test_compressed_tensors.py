@@ -37,7 +37,7 @@ def exported(model, folder, cls=transformers.AutoModelForCausalLM):
     return loaded
 
 
-@pytest.placeholder.parametrize(
+@pytest.mark.parametrize(
     ("scheme", "tied"),
     [
         ("w4", True),
@@ -57,7 +57,7 @@ def test_transformers_loads_the_same_logits(scheme, tied, tmp_path):
     assert stored["lm_head.weight_packed"].shape == (WORDS, net.lm_head._qat.scheme.weight.codes.bits)
 
 
-@pytest.placeholder.parametrize("scheme", ["w8a8-dynamic", "w4a8-dynamic", "w8a8"])
+@pytest.mark.parametrize("scheme", ["w8a8-dynamic", "w4a8-dynamic", "w8a8"])
 def test_quantized_inputs_carry_over(scheme, tmp_path):
     net = rounded(llama(attention_bias=True), scheme)
     assert sqnr(logits(net), logits(exported(convert(net), tmp_path))) > 60
@@ -102,7 +102,7 @@ def test_bert_with_its_tied_decoder_loads(tmp_path):
 SYMMETRIC = Scheme(weights("int8").weight, QuantSpec("int8", qparams=Dynamic(), granularity="token"))
 
 
-@pytest.placeholder.parametrize(
+@pytest.mark.parametrize(
     ("build", "scheme", "message"),
     [
         (llama, "mxfp4", "'model.embed_tokens'.*float4e2m1"),

@@ -58,7 +58,7 @@ def test_a_kill_at_any_point_leaves_the_old_or_the_new_model_even_twice_over(tmp
     ]
 
 
-@pytest.placeholder.parametrize("graph", [b"old graph", b"new graph"])
+@pytest.mark.parametrize("graph", [b"old graph", b"new graph"])
 def test_files_that_belong_together_are_never_found_mixed(tmp_path, monkeypatch, graph):
     folder, old, new = tmp_path / "model", [b"old data", b"old graph"], [b"new data", graph]
 
@@ -103,7 +103,7 @@ POSSIBLE = [
 ]
 
 
-@pytest.placeholder.parametrize(
+@pytest.mark.parametrize(
     ("change", "sealed"), [*((it, True) for it in IMPOSSIBLE + POSSIBLE), *((it, False) for it in IMPOSSIBLE)]
 )
 def test_an_edited_description_is_refused(tmp_path, change, sealed):

@@ -20,7 +20,7 @@ from qat_plugin.export.onnx import graph
 from tests.models import Classifier, Net, images, sqnr, with_trained_norms
 
 # A mismatch or a refusal by onnxruntime is a warning.
-pytestmark = pytest.placeholder.filterwarnings("error:The ONNX graph", "error:onnxruntime cannot")
+pytestmark = pytest.mark.filterwarnings("error:The ONNX graph", "error:onnxruntime cannot")
 BATCH = ({0: "batch"},)
 
 
@@ -117,7 +117,7 @@ UNUSUAL = {
 }
 
 
-@pytest.placeholder.parametrize(
+@pytest.mark.parametrize(
     ("name", "opset", "weight_type"),
     [
         ("w4a4", 21, "INT4"),
@@ -254,7 +254,7 @@ class Odd(nn.Module):
         return self.layer(x) + torch.randn_like(x)
 
 
-@pytest.placeholder.parametrize(("kind", "code"), [("branch", r"x.sum\(\) > 0"), ("op", "eigvalsh")])
+@pytest.mark.parametrize(("kind", "code"), [("branch", r"x.sum\(\) > 0"), ("op", "eigvalsh")])
 def test_a_model_that_cannot_be_exported_names_its_line_and_leaves_the_old_file(tmp_path, kind, code):
     x, path = torch.randn(4, 4), tmp_path / "model.onnx"
     path.write_text("old")

@@ -12,7 +12,7 @@ from qat_plugin import QATCallback, Rule, calibrate, convert, load_quantized, pr
 from qat_plugin.model import tree
 from tests.models import Classifier, images, loader, sqnr, trainer, with_trained_norms
 
-pytestmark = pytest.placeholder.filterwarnings("error:The ONNX graph")
+pytestmark = pytest.mark.filterwarnings("error:The ONNX graph")
 
 
 @pytest.fixture(autouse=True)

@@ -52,7 +52,7 @@ def test_the_table_lists_every_preset_and_engine():
         assert [rows[name][role].split()[0] for role in ("Weights", "Activations")] == formats
 
 
-@pytest.placeholder.parametrize("engine", TARGETS)
+@pytest.mark.parametrize("engine", TARGETS)
 def test_the_table_says_what_each_engine_does(engine):
     if engine != "onnxruntime":
         try:
@@ -63,7 +63,7 @@ def test_the_table_says_what_each_engine_does(engine):
     assert [observed(scheme_of(row), engine) for row in rows] == [row[engine] for row in rows]
 
 
-@pytest.placeholder.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_saves_bits_times_elements_plus_scales_and_loads_again(tmp_path, name):
     def build():
         return nn.Sequential(nn.Conv1d(32, 64, 3, bias=False), nn.Flatten(), nn.Linear(128, 96, bias=False))

@@ -43,7 +43,7 @@ def test_a_description_that_an_editor_saved_with_a_byte_order_mark_reads_the_sam
     assert torch.equal(load_quantized(Net(), tmp_path)(images()), saved(images()))
 
 
-@pytest.placeholder.parametrize("name", ["model.json", "model.safetensors"])
+@pytest.mark.parametrize("name", ["model.json", "model.safetensors"])
 def test_a_truncated_or_missing_file_is_named(saved, tmp_path, name):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
     with pytest.raises(ValueError, match=f"{name} is truncated"):
@@ -53,7 +53,7 @@ def test_a_truncated_or_missing_file_is_named(saved, tmp_path, name):
         load_quantized(Net(), tmp_path)
 
 
-@pytest.placeholder.parametrize(
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda it: it.update(version=2), "version 2.*Upgrade"),
