@@ -35,7 +35,7 @@ _MODULES = {
 _CLASSES = {
     "Context": "ModelState",
     "FakeQuantUnit": "FakeQuantOp",
-    "GraphUnit": "GraphOp",
+    "GraphUnit": "IntegerOp",
     "IntegerUnit": "IntegerOp",
     "Limits": "Target",
     "Site": "QuantizationPoint",

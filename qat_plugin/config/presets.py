@@ -1,5 +1,7 @@
 """The named schemes."""
 
+from dataclasses import replace
+
 from qat_plugin.config.qparams import EMA, Dynamic, Learned, MinMax
 from qat_plugin.config.specs import QuantSpec, Scheme
 
@@ -15,17 +17,8 @@ _A8_DYNAMIC = QuantSpec("int8", qparams=Dynamic(), granularity="token", symmetri
 
 
 def _float4(block_size: int, scale_format: str) -> Scheme:
-    weight, activation = (
-        QuantSpec(
-            "float4e2m1",
-            qparams=qparams,
-            granularity="block",
-            block_size=block_size,
-            scale_format=scale_format,
-        )
-        for qparams in (MinMax(), Dynamic())
-    )
-    return Scheme(weight, activation)
+    weight = replace(_W4_BLOCKS, format="float4e2m1", block_size=block_size, scale_format=scale_format)
+    return Scheme(weight, replace(weight, qparams=Dynamic()))
 
 
 PRESETS = {

@@ -1,39 +1,74 @@
-"""What each engine can run. These limits shape training; the kernels are in `inference.engines`."""
+"""The places that a model can ship to. The user's `engine` names one row of `TARGETS`."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from qat_plugin.config.specs import QuantSpec, Scheme
+from qat_plugin.config.presets import A8, PRESETS, resolve_scheme
+from qat_plugin.config.specs import GRANULARITIES, QuantSpec, Scheme
 from qat_plugin.config.values import check_flags
-from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.formats import FORMATS, Format
+from qat_plugin.numerics.scales import SCALE_FORMATS
 
-_ONNXRUNTIME_LACKS = ("float4e2m1", "float6e2m3", "float6e3m2", "e8m0")
+
+class Allowed(NamedTuple):
+    """The specs that a target runs for weights, or for activations. By default, all."""
+
+    formats: Collection[str] = frozenset(FORMATS)
+    scale_formats: Collection[str] = frozenset(SCALE_FORMATS)
+    granularities: Collection[str] = GRANULARITIES
+    zero_points: bool = True
+
+    def obstacle(self, spec: QuantSpec) -> str | None:
+        if spec.format not in self.formats:
+            return spec.format
+        if spec.scale_format not in self.scale_formats:
+            return spec.scale_format
+        if spec.granularity not in self.granularities:
+            return f"per-{spec.granularity}"
+        return "asymmetric or unsigned" if spec.has_zero_point and not self.zero_points else None
+
+
+_ANY = Allowed()
+_BYTES = Allowed({name for name, fmt in FORMATS.items() if not fmt.is_float and fmt.bits <= 8})
+_ORT = Allowed(FORMATS.keys() - {"float4e2m1", "float6e2m3", "float6e3m2"}, {*SCALE_FORMATS} - {"e8m0"})
 
 
 @dataclass(frozen=True)
 class Target:
     engine: str
+    kernels: str = "auto"  # what computes the converted model in this process; see `inference.kernels`
+    runtime: str | None = None  # what takes over its calls; see `deploy.convert`
+    weights: Allowed = _ANY
+    activations: Allowed = _ANY
+    presets: Mapping[str, Scheme] = field(default_factory=dict, hash=False)  # those that it fits to itself
+    residual: QuantSpec = A8  # for the outputs that cannot take their layer's activation spec
     # Without VNNI, x86 adds pairs of products in 16 bits: 2 * 255 * 127 overflows, 2 * 255 * 64 does not.
     seven_bit_weights: bool = False
     # Its convolutions write codes only, so each needs a quantizer on its output.
     convs_write_codes: bool = False
-    # It is nothing but 8-bit integer kernels, so other formats have no business there.
-    integers_only: bool = False
-    lacks: tuple[str, ...] = ()
+
+    def fit(self, scheme: Scheme | str) -> Scheme:
+        """What a preset's name means here. A scheme that is spelt out is never changed."""
+        resolved = resolve_scheme(scheme)
+        return self.presets.get(scheme.lower(), resolved) if isinstance(scheme, str) else resolved
 
     def check(self, scheme: Scheme) -> None:
-        """Refuse a scheme that this engine cannot run."""
-        for role, spec in (("weights", scheme.weight), ("activations", scheme.activation)):
-            if spec is None:
-                continue
-            unfit = [name for name in (spec.format, spec.scale_format) if name in self.lacks]
-            if self.integers_only and (spec.codes.is_float or spec.codes.bits > 8):
-                unfit.append(spec.format)
-            if unfit:
-                raise ValueError(
-                    f"The engine {self.engine!r} cannot run {unfit[0]} {role}. Use an integer scheme such as "
-                    "'w8a8', or engine='auto', which stores such formats packed and computes them in float."
-                )
+        """Refuse a scheme that this target cannot run."""
+        if obstacle := self._obstacle(scheme):
+            names = ", ".join(name for name in PRESETS if not self._obstacle(self.fit(name)))
+            raise ValueError(
+                f"The engine {self.engine!r} cannot run {obstacle}. Use a preset that it runs ({names}), "
+                "or engine='auto', which stores any format packed and computes it in float if it must."
+            )
+
+    def _obstacle(self, scheme: Scheme) -> str | None:
+        if scheme.weight and (found := self.weights.obstacle(scheme.weight)):
+            return f"{found} weights"
+        if scheme.activation and (found := self.activations.obstacle(scheme.activation)):
+            return f"{found} activations"
+        return None
 
     def weight_codes(self, scheme: Scheme) -> Format:
         """The codes that the scheme's weights may take on this engine."""
@@ -43,17 +78,24 @@ class Target:
             return dataclasses.replace(codes, min=-63, max=63)
         return codes
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Only what the user chose is pickled, so rows can change."""
+        return {"engine": self.engine, "seven_bit_weights": self.seven_bit_weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(TARGETS[state["engine"]]), seven_bit_weights=state["seven_bit_weights"])
+
 
 TARGETS = {
     target.engine: target
     for target in (
         Target("auto", seven_bit_weights=True),
-        Target("x86", seven_bit_weights=True, convs_write_codes=True, integers_only=True),
-        Target("fbgemm", seven_bit_weights=True, convs_write_codes=True, integers_only=True),
-        Target("onednn", seven_bit_weights=True, integers_only=True),
-        Target("qnnpack", convs_write_codes=True, integers_only=True),
-        Target("onnxruntime", seven_bit_weights=True, convs_write_codes=True, lacks=_ONNXRUNTIME_LACKS),
-        Target("reference"),
+        Target("x86", "x86", None, _BYTES, _BYTES, seven_bit_weights=True, convs_write_codes=True),
+        Target("fbgemm", "fbgemm", None, _BYTES, _BYTES, seven_bit_weights=True, convs_write_codes=True),
+        Target("onednn", "onednn", None, _BYTES, _BYTES, seven_bit_weights=True),
+        Target("qnnpack", "qnnpack", None, _BYTES, _BYTES, convs_write_codes=True),
+        Target("onnxruntime", "reference", "ort", _ORT, _ORT, seven_bit_weights=True, convs_write_codes=True),
+        Target("reference", "reference"),
     )
 }
 
@@ -69,7 +111,7 @@ def target_of(engine: str, *, full_range_weights: bool = False) -> Target:
 def multiplies_integers(scheme: Scheme) -> bool:
     """Whether an int8 kernel can compute a layer of this scheme."""
     weight, activation = scheme.weight, scheme.activation
-    if weight is None or activation is None or not (_fits_a_byte(weight) and _fits_a_byte(activation)):
+    if weight is None or activation is None or _BYTES.obstacle(weight) or _BYTES.obstacle(activation):
         return False
     whole_rows = weight.granularity != "block" and activation.granularity in ("tensor", "token")
     return whole_rows and not (weight.has_zero_point and weight.codes.bits == 8)
@@ -80,7 +122,3 @@ def exchanges_codes(scheme: Scheme) -> bool:
     return (
         multiplies_integers(scheme) and scheme.activation is not None and scheme.activation.fits_uint8_kernels
     )
-
-
-def _fits_a_byte(spec: QuantSpec) -> bool:
-    return not spec.codes.is_float and spec.codes.bits <= 8

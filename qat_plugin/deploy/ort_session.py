@@ -11,8 +11,7 @@ from torch.utils import _pytree as pytree
 
 from qat_plugin.export.onnx import running
 from qat_plugin.export.onnx.graph import build_graph
-from qat_plugin.export.onnx.tracing import Call, tensors_in
-from qat_plugin.export.traced.copying import reference_copy
+from qat_plugin.export.traced.copying import Call, reference_copy, tensors_in
 from qat_plugin.inference.modules import OutputQuantizer
 
 
@@ -28,13 +27,13 @@ class Session:
             self.session = running.open_session(path)
         running.compare(graph, running.run_example(graph, self.session), "onnxruntime")
         self.inputs = [value.name for value in graph.model.graph.inputs]
-        self.signature, self.limits = _signature(call), _SizeLimits(graph.program)
+        self.signature, self.guards = _signature(call), _SizeGuards(graph.program)
         leaves, self.structure = pytree.tree_flatten(graph.expected)
         self.leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
 
     def fits(self, call: Call) -> bool:
-        return _signature(call) == self.signature and self.limits.allow([t.shape for t in tensors_in(call)])
+        return _signature(call) == self.signature and self.guards.allow([t.shape for t in tensors_in(call)])
 
     def __call__(self, call: Call) -> Any:
         tensors = tensors_in(call)
@@ -45,7 +44,7 @@ class Session:
         return self.structure.unflatten([next(results) if leaf is Tensor else leaf for leaf in self.leaves])
 
 
-class _SizeLimits:
+class _SizeGuards:
     """What the trace assumed about its inputs' sizes, such as the outcome of `if len(x) > 4`."""
 
     def __init__(self, program: torch.export.ExportedProgram) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.config.stored import check_version, damage_reported, spec_from_data, spec_to_data
 from qat_plugin.config.targets import target_of
-from qat_plugin.deploy.ort import ENGINE, run_in_onnxruntime
+from qat_plugin.deploy.convert import in_runtime
 from qat_plugin.export import integrity
 from qat_plugin.export.files import DESCRIPTION, TENSORS, write_atomically
 from qat_plugin.inference import kernels
@@ -103,7 +103,7 @@ def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
             integrity.check_consistent(result, description, stored)
         except ValueError as error:
             raise _edited(path, error) from error
-    return cast(Model, run_in_onnxruntime(result) if description["engine"] == ENGINE else result)
+    return cast(Model, in_runtime(result))
 
 
 def _build(model: nn.Module, description: dict[str, Any], stored: dict[str, Tensor]) -> nn.Module:
@@ -195,15 +195,12 @@ class _Loader:
     def __init__(self, model: nn.Module, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.modules, self.description, self.tensors = tree.named_modules(model), description, tensors
         self.specs = [spec_from_data(data) for data in description["specs"]]
-        engine = target_of(description["engine"]).engine
-        self.engine = "reference" if engine == ENGINE else engine
-        kernels.resolve_engine(self.engine)
+        self.target = target_of(description["engine"])
+        kernels.resolve_engine(self.target.kernels)
 
     def parts(self) -> Parts:
-        parts = Parts(
-            self.engine,
-            float_reasons={n: r for n, r in self.description["float"].items() if n in self.modules},
-        )
+        reasons = {name: it for name, it in self.description["float"].items() if name in self.modules}
+        parts = Parts(self.target, float_reasons=reasons)
         for name, entries in self.description["layers"].items():
             layer = self._module(name)
             kind = kind_of(layer)
@@ -246,9 +243,9 @@ class _Loader:
             shapes = FrozenQuantizer.shapes(spec, shape[1] * layout.groups)
             input = FrozenQuantizer(spec, layout.input_axis or -1, self._take(f"{prefix}.input", shapes))
         dtype = getattr(layer, layout.weight).dtype
-        op_name = tree.op_name(name, layout.key)
+        op_name, engine = tree.op_name(name, layout.key), self.target.kernels
         return IntegerOp(
-            op_name, layout, packed, input, engine=self.engine, dtype=dtype, feeds_codes=entry["feeds_codes"]
+            op_name, layout, packed, input, engine=engine, dtype=dtype, feeds_codes=entry["feeds_codes"]
         )
 
     def _module(self, name: str) -> nn.Module:

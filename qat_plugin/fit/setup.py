@@ -6,12 +6,10 @@ from typing import Self
 
 from torch import nn
 
-from qat_plugin.config.presets import resolve_scheme
 from qat_plugin.config.rules import Rule, check_rules, lineage
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets import Target, target_of
-from qat_plugin.extras import require
-from qat_plugin.inference.kernels import resolve_engine
+from qat_plugin.deploy.convert import check_available
 from qat_plugin.model import tree
 from qat_plugin.training import snapshot, snapshot_checks
 from qat_plugin.training.after_prepare import changes
@@ -20,7 +18,7 @@ from qat_plugin.training.prepare import choose, prepare_for
 
 @dataclass(frozen=True)
 class Setup:
-    scheme: Scheme
+    scheme: Scheme | str  # a preset stays a name, for the target to fit
     rules: tuple[Rule, ...]
     target: Target
 
@@ -28,14 +26,11 @@ class Setup:
     def of(cls, scheme: str | Scheme, rules: Sequence[Rule], engine: str, full_range_weights: bool) -> Self:
         """Check a user's arguments."""
         target = target_of(engine, full_range_weights=full_range_weights)
-        setup = cls(resolve_scheme(scheme), check_rules(rules), target)
-        if target.engine == "onnxruntime":
-            require("onnxruntime", extra="onnx")
-        else:
-            resolve_engine(target.engine)
+        fitted, rules = target.fit(scheme), check_rules(rules)
+        check_available(target)
         if not rules:
-            target.check(setup.scheme)
-        return setup
+            target.check(fitted)
+        return cls(scheme, rules, target)
 
     def prepare(self, module: nn.Module) -> None:
         """Prepare a float module, or check that a prepared one is prepared this way."""

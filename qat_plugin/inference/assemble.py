@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.rules import lineage
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.config.targets import Target
 from qat_plugin.inference import scope, strides
 from qat_plugin.inference.copying import WEIGHT_HOOKS, copy_without_weights
 from qat_plugin.inference.integer_op import IntegerOp
@@ -20,7 +21,7 @@ from qat_plugin.model.layers.attention import avoid_fused_paths
 class Parts:
     """A converted model's own modules and tensors, by the name of the module that each belongs to."""
 
-    engine: str
+    target: Target
     ops: dict[str, dict[str, IntegerOp]] = field(default_factory=dict)
     norms: dict[str, FoldedNorm] = field(default_factory=dict)
     outputs: dict[str, tuple[QuantSpec, Tensor]] = field(default_factory=dict)
@@ -32,17 +33,17 @@ def assemble(model: nn.Module, parts: Parts) -> nn.Module:
     with torch.inference_mode(False), torch.no_grad():
         result = copy_without_weights(model, parts.ops, parts.norms)
     modules, sources = tree.named_modules(result), tree.named_modules(model)
-    tree.attach(result).engine = parts.engine
+    tree.attach(result).engine = parts.target.engine
     for name, ops in parts.ops.items():
         attached = tree.attach(modules[name])
-        attached.ops, attached.engine = ops, parts.engine
+        attached.ops, attached.engine = ops, parts.target.engine
         for key, op in ops.items():
             modules[name].add_module(child_name(key), op)
             op.channels_last = strides.is_channels_last(sources[name]._parameters.get(op.layout.weight))
     for name, reason in parts.float_reasons.items():
         tree.attach(modules[name]).float_reason = reason
     for name, (spec, qparams) in parts.outputs.items():
-        hook = tree.attach(modules[name]).output = OutputQuantizer(spec, parts.engine)
+        hook = tree.attach(modules[name]).output = OutputQuantizer(spec, parts.target.kernels)
         modules[name].register_buffer(OutputQuantizer.BUFFER, qparams)
         modules[name].register_forward_hook(hook)
     integer = [name for name, ops in parts.ops.items() if any(op.exchanges_codes for op in ops.values())]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from qat_plugin.config.targets import target_of
+from qat_plugin.config.targets import Target, target_of
 from qat_plugin.inference import kernels
 from qat_plugin.inference.assemble import Parts, assemble, refresh_weights
 from qat_plugin.inference.integer_op import IntegerOp
@@ -26,15 +26,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(model: Model, *, engine: str | None = None) -> Model:
-    """Return a copy of a prepared model that runs on integer kernels: float in, float out, on the CPU.
-
-    Args:
-        engine: Where to run it. By default, the engine that it was prepared for.
-    """
+    """The public `convert`, short of handing the result to the target's runtime."""
     model = cast(Model, tree.unwrapped(model))
     state = tree.state_of(model)
     target = state.target if engine is None else target_of(engine)
-    kernels.resolve_engine(target.engine)
+    kernels.resolve_engine(target.kernels)
     for _, _, op in tree.weight_ops(model, with_copies=True):
         target.check(op.scheme)
     if not state.progress.observed_steps and not all(point.quantizer.ready for _, point in points(model)):
@@ -45,11 +41,11 @@ def convert(model: Model, *, engine: str | None = None) -> Model:
     with evaluating(model), torch.inference_mode(False), torch.no_grad():
         changes.check_layers(model)
         stand_in_for_first_call(model)
-        return cast(Model, assemble(model, _parts(model, target.engine)))
+        return cast(Model, assemble(model, _parts(model, target)))
 
 
-def _parts(model: nn.Module, engine: str) -> Parts:
-    parts = Parts(engine)
+def _parts(model: nn.Module, target: Target) -> Parts:
+    parts = Parts(target)
     names = tree.names_of(model)
     ties: dict[Any, PackedWeight] = {}
     for module in model.modules():
@@ -73,7 +69,7 @@ def _parts(model: nn.Module, engine: str) -> Parts:
                 op.layout,
                 _packed(layer, op, ties),
                 _input(op),
-                engine=engine,
+                engine=target.kernels,
                 dtype=getattr(layer, op.layout.weight).dtype,
                 feeds_codes=op.feeds_codes,
             )

@@ -30,6 +30,7 @@ class IntegerOp(Frozen):
     """The converted twin of `FakeQuantOp`. Codes and scales are its state; packed kernels are a cache."""
 
     channels_last = False  # how the float weight was stored, which a convolution's output follows
+    runtime: str | None = None  # what takes over its model's calls
 
     def __init__(
         self,
@@ -231,4 +232,4 @@ class IntegerOp(Frozen):
         return self.input.grid, output
 
     def extra_repr(self) -> str:
-        return f"engine={self.engine}"
+        return f"engine={self.runtime or self.engine}"

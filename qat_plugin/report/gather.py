@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.rules import lineage
+from qat_plugin.deploy.convert import runtime_of
 from qat_plugin.model import tree
 from qat_plugin.model.calls import Call, aside
 from qat_plugin.numerics.channels import worst_channel
@@ -49,6 +50,7 @@ def make_report(
 ) -> Report:
     """Under FSDP every rank must call this together."""
     engine, history = tree.attach(converted).engine or "", history or History()
+    runtime = runtime_of(converted)
     error_stats: dict[Quantizer, ErrorStats] = {}
     gaps: list[str] = []
     replay = against_float = against_integer = None
@@ -76,8 +78,8 @@ def make_report(
             shortlist = _shortlist(replay, error_stats, gaps)
             culprits = _culprits(replay, shortlist, float(relative_error(replay.floats, outputs)))
         with measuring("agreement of the integer model"):
-            if engine == "onnxruntime":
-                raise ValueError("this engine would first have to export a graph; export_onnx measures it")
+            if runtime:
+                raise ValueError(runtime.unmeasured)
             against_integer = _agreement(replay, outputs, replay.integer_outputs(converted))
 
     curves = history.curves()
@@ -103,7 +105,7 @@ def make_report(
         input = describe(describe_input(op), op.input and op.input.quantizer)
         kernel, is_integer = "unknown", False
         with measuring(f"the kernel of {name}"):
-            kernel, is_integer = integer.kernel(layer)
+            kernel, is_integer = runtime.kernel(integer) if runtime else integer.kernel(layer)
         layers.append(LayerReport(name, kernel, is_integer, _bytes(integer), weight, input))
         integer.cache.clear()  # a kernel is packed for the first shape it meets: let that be the user's
     return Report(

@@ -105,5 +105,5 @@ def _facts(model: nn.Module, state: ModelState) -> ModelFacts:
             for name, module in tree.named_modules(model).items()
             if next(module.parameters(), None) is None
         ),
-        convs_write_codes=state.target.convs_write_codes,
+        target=state.target,
     )

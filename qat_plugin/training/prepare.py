@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from qat_plugin.config.presets import resolve_scheme
 from qat_plugin.config.rules import Rule, check_rules, lineage
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets import Target, target_of
@@ -36,18 +35,18 @@ def prepare(
     Args:
         scheme: A scheme or a preset's name, for every layer that no rule matches.
         rules: Exceptions by name and type. The first that matches wins.
-        engine: Where the model will run; its limits shape training.
+        engine: Where the model will run; what it can run shapes training.
         full_range_weights: Use all 8 bits on engines whose CPUs may overflow beyond 7.
     """
     if tree.is_prepared(model) or tree.is_converted(model):
         raise ValueError(f"This {type(model).__name__} is quantized already; prepare a fresh float one.")
     target = target_of(engine, full_range_weights=full_range_weights)
-    prepare_for(model, resolve_scheme(scheme), check_rules(rules), target)
+    prepare_for(model, scheme, check_rules(rules), target)
     watch_first_call(model)
     return model
 
 
-def prepare_for(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], target: Target) -> None:
+def prepare_for(model: nn.Module, scheme: Scheme | str, rules: Sequence[Rule], target: Target) -> None:
     choices = choose(model, scheme, rules, target)
     if not any(choice.scheme for choice in choices.values()):
         warnings.warn("The scheme and rules leave every layer in float: nothing is quantized.", stacklevel=3)
@@ -55,9 +54,11 @@ def prepare_for(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], target:
     snapshot.keep_in_state_dict(model)
 
 
-def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], target: Target) -> dict[str, Choice]:
+def choose(
+    model: nn.Module, scheme: Scheme | str, rules: Sequence[Rule], target: Target
+) -> dict[str, Choice]:
     """Decide each module's scheme, or why it stays float. The model is not changed."""
-    modules = tree.named_modules(model)
+    modules, default = tree.named_modules(model), target.fit(scheme)
     aliases: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         aliases.setdefault(module, []).extend({name, tree.plain_name(name)})
@@ -69,8 +70,7 @@ def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], target: Targ
         if not claimed.isdisjoint(lineage(name)):
             continue
         matches = [rule for rule in rules if any(rule.covers(alias, by_alias) for alias in aliases[module])]
-        wanted = scheme if not matches else matches[0].scheme
-        choices[name] = _choose_for(name, module, wanted, matches[0] if matches else None, target)
+        choices[name] = _choose_for(name, module, default, matches[0] if matches else None, target)
         if keeping := [
             it for it in matches if any(it.keeps_output(alias, by_alias) for alias in aliases[module])
         ]:
@@ -95,13 +95,10 @@ def choose(model: nn.Module, scheme: Scheme, rules: Sequence[Rule], target: Targ
     return choices
 
 
-def _choose_for(
-    name: str, module: nn.Module, wanted: Scheme | str | None, rule: Rule | None, target: Target
-) -> Choice:
-    scheme = Scheme(None, None) if wanted is None else resolve_scheme(wanted)
-    excluded = scheme == Scheme(None, None)
+def _choose_for(name: str, module: nn.Module, default: Scheme, rule: Rule | None, target: Target) -> Choice:
+    scheme = default if rule is None else target.fit(rule.scheme or Scheme())
+    excluded = scheme == Scheme()
     kind = kind_of(module)
-    own: list[Tensor] = [p for p in module._parameters.values() if p is not None]
     matrices = [repr(key) for key, p in module.named_parameters(recurse=False) if _is_matrix(p)]
     if kind is None and not matrices:
         return Choice(excluded=excluded)
@@ -110,7 +107,7 @@ def _choose_for(
     if kind is None:
         unknown = f"{type(module).__name__} is no known layer; register_layer declares one"
         return Choice(float_reason=f"only its own {', '.join(matrices)}, as {unknown}")
-    if any(map(nn.parameter.is_lazy, own)):
+    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
         raise ValueError(f"The lazy layer {name!r} has no weight yet. Run one batch through the model first.")
     if obstacle := kind.obstacle(module):
         return Choice(float_reason=obstacle)

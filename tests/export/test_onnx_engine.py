@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from qat_plugin import QATCallback, Rule, calibrate, convert, load_quantized, prepare, save_quantized
+from qat_plugin.deploy import ort
 from qat_plugin.model import tree
 from tests.models import Classifier, images, loader, sqnr, trainer, with_trained_norms
 
@@ -74,6 +75,29 @@ def test_loading_other_weights_drops_the_graph():
     assert not torch.equal(first(x), before)
 
 
+def test_an_edited_bias_is_noticed_and_a_move_that_changes_nothing_keeps_the_graph(sessions):
+    model, x = convert(linear(nn.Sequential(nn.Linear(4, 4))), engine="onnxruntime"), torch.randn(3, 4)
+    before = model(x)
+    assert torch.equal(model.cpu().float()(x), before) and len(sessions) == 1
+    model[0].bias.data[-1] += 1
+    assert torch.allclose(model(x) - before, torch.tensor([0.0, 0, 0, 1]), atol=1e-3)
+
+
+class ViewsPixels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.layer(x.permute(0, 2, 3, 1).view(-1, 3))
+
+
+def test_a_view_that_needs_the_inputs_layout_is_exported():
+    x = images().contiguous(memory_format=torch.channels_last)
+    model = calibrate(prepare(ViewsPixels().eval(), engine="onnxruntime"), [x])
+    assert sqnr(model(x), convert(model)(x)) > 60
+
+
 class SizeDependent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -102,7 +126,7 @@ def test_the_reported_kernels_are_those_that_onnxruntime_runs(sessions):
     calibrate(prepare(with_trained_norms(model), rules=rules, engine="onnxruntime"), [images()])
     quantized = convert(model)
     assert sqnr(model(images()), quantized(images())) > 30
-    named = Counter(op.kernel(layer)[0].split()[1] for _, layer, op in tree.weight_ops(quantized))
+    named = Counter(ort.kernel(op)[0].split()[1] for _, _, op in tree.weight_ops(quantized))
     ran = ops_in(sessions[0])
     ran["float"] = sum(ran[op] for op in ("Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul"))
     assert named == {op: ran[op] for op in ("QLinearConv", "QGemm", "MatMulNBits", "float")}

@@ -12,7 +12,7 @@ from torch import nn
 from qat_plugin import MinMax, QuantSpec, Scheme, calibrate, convert, load_quantized, prepare, save_quantized
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.targets import TARGETS
-from qat_plugin.inference.kernels import resolve_engine
+from qat_plugin.deploy.convert import check_available, runtime_of
 from qat_plugin.model import tree
 from tests.models import sqnr
 
@@ -40,7 +40,8 @@ def observed(scheme, engine):
         assert "cannot run" in str(error)
         return "refused"
     converted = convert(calibrate(model, [torch.randn(2, 4, 2, 2)]))
-    conv, linear, _ = (op.kernel(layer)[1] for _, layer, op in tree.weight_ops(converted))
+    runtime, ops = runtime_of(converted), tree.weight_ops(converted)
+    conv, linear, _ = ((runtime.kernel(op) if runtime else op.kernel(layer))[1] for _, layer, op in ops)
     return ", ".join(dict.fromkeys("integer" if integer else "float" for integer in (linear, conv)))
 
 
@@ -54,11 +55,10 @@ def test_the_table_lists_every_preset_and_engine():
 
 @pytest.mark.parametrize("engine", TARGETS)
 def test_the_table_says_what_each_engine_does(engine):
-    if engine != "onnxruntime":
-        try:
-            resolve_engine(engine)
-        except ValueError as error:
-            pytest.skip(str(error))
+    try:
+        check_available(TARGETS[engine])
+    except ValueError as error:
+        pytest.skip(str(error))
     rows = documented()
     assert [observed(scheme_of(row), engine) for row in rows] == [row[engine] for row in rows]
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.values import check_flags
 from qat_plugin.export.files import write_together
-from qat_plugin.export.onnx.tracing import Call
-from qat_plugin.export.traced.copying import reference_copy
+from qat_plugin.export.traced.copying import Call, reference_copy
 from qat_plugin.extras import require
 
 
@@ -51,7 +50,7 @@ def export_onnx(
     from qat_plugin.export.onnx.graph import build_graph
 
     copy = reference_copy(model)
-    call = _as_call(example_inputs).ordered_for(copy)
+    call = Call.of(example_inputs).ordered_for(copy)
     graph = build_graph(copy, call, dynamic_shapes=dynamic_shapes, opset=opset, quantized_io=quantized_io)
     with tempfile.TemporaryDirectory() as folder:
         local = Path(folder, os.path.basename(path))
@@ -60,13 +59,3 @@ def export_onnx(
         parts = {os.fspath(path) + suffix: Path(f"{local}{suffix}") for suffix in (".data", "")}
         write_together({target: part for target, part in parts.items() if part.exists()})
     return OnnxCheck(graph.model.opset_imports[""], runtime, running.compare(graph, results, runtime))
-
-
-def _as_call(inputs: Any) -> Call:
-    if isinstance(inputs, Mapping):
-        return Call((), dict(inputs))
-    if isinstance(inputs, Tensor | tuple | list):
-        return Call((inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {})
-    raise TypeError(
-        f"example_inputs is a {type(inputs).__name__}; give a tuple of arguments or a dict of keywords."
-    )

@@ -11,9 +11,11 @@ from onnx_ir.passes import common as passes
 from torch import nn
 
 from qat_plugin.export.onnx import integer_io, opsets, tracing
+from qat_plugin.export.onnx.layout import OnnxOp, emit
 from qat_plugin.export.onnx.lowering import lower
 from qat_plugin.export.onnx.placement import place_quantizers
 from qat_plugin.export.onnx.recurrent import trace_as_onnx_ops
+from qat_plugin.export.traced.copying import Call, tensors_in
 from qat_plugin.export.traced.placeholders import Placeholders, Static
 from qat_plugin.export.traced.traced_op import make_traceable
 
@@ -25,7 +27,7 @@ EXTERNAL_DATA_BYTES = 2_000_000_000
 class Graph:
     model: ir.Model
     program: torch.export.ExportedProgram
-    call: tracing.Call
+    call: Call
     expected: Any  # what the PyTorch model returned for `call`
     integer_io: dict[str, Static]
 
@@ -39,7 +41,7 @@ class Graph:
 
 def build_graph(
     model: nn.Module,
-    call: tracing.Call,
+    call: Call,
     *,
     dynamic_shapes: Any = None,
     opset: int | None = None,
@@ -47,14 +49,14 @@ def build_graph(
     whole_bytes: bool = False,
 ) -> Graph:
     """Export a converted float32 model on the CPU. It is used up, so pass a copy."""
-    opset, placeholders = opsets.choose_opset(model, opset), Placeholders(whole_bytes)
+    opset, placeholders = opsets.choose_opset(model, opset), Placeholders(emit, whole_bytes)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         tracing.check_leaves(call.args, "The argument ")
         tracing.check_leaves(call.kwargs, "The argument ")
         args, kwargs = call.in_float32()
         expected = model(*args, **kwargs)
         tracing.check_leaves(expected, "The model's output")
-        make_traceable(model, placeholders)
+        make_traceable(model, placeholders, OnnxOp)
         trace_as_onnx_ops(model)
         traced_opset = min(max(opset, opsets.EXPORTER_OLDEST), opsets.EXPORTER_NEWEST)
         names = tracing.output_names(expected)
@@ -62,19 +64,12 @@ def build_graph(
         result: ir.Model = program.model
         opsets.set_opset(result, opset)
         if quantized_io:
-            integer_io.add_output_quantizers(result.graph, placeholders, tracing.tensors_in(expected))
+            integer_io.add_output_quantizers(result.graph, placeholders, tensors_in(expected))
         place_quantizers(result.graph, placeholders)
         codes = integer_io.expose_codes(result, placeholders) if quantized_io else {}
         passes.RemoveUnusedNodesPass()(result)
-        _clear_traces(result)
+        passes.ClearMetadataAndDocStringPass()(result)  # the exporter notes stack traces, with local paths
         lower(result, placeholders)
     for tidy in (passes.RemoveUnusedNodesPass(), passes.DeduplicateInitializersPass(), passes.NameFixPass()):
         tidy(result)
     return Graph(result, program.exported_program, call, expected, codes)
-
-
-def _clear_traces(model: ir.Model) -> None:
-    """The exporter notes a stack trace on each node, with the paths of the machine that it ran on."""
-    model.graph.metadata_props.clear()
-    for node in model.graph.all_nodes():
-        node.metadata_props.clear()

@@ -6,7 +6,8 @@ import onnx_ir as ir
 import torch
 
 from qat_plugin.export.onnx.editing import Editor, data_type
-from qat_plugin.export.traced.placeholders import DOMAIN, Placeholders, Static, Stored, Tiled, container
+from qat_plugin.export.onnx.layout import DOMAIN
+from qat_plugin.export.traced.placeholders import Placeholders, Static, Stored, Tiled, container
 from qat_plugin.numerics.scales import encode_scale
 from qat_plugin.numerics.tiling import Tiling
 

@@ -9,7 +9,8 @@ import math
 import onnx_ir as ir
 
 from qat_plugin.export.onnx.editing import redirect
-from qat_plugin.export.traced.placeholders import DOMAIN, Placeholders
+from qat_plugin.export.onnx.layout import DOMAIN
+from qat_plugin.export.traced.placeholders import Placeholders
 
 # These pick or rearrange values. Rounding keeps order, so it may come before them as well as after.
 _PICKS = {"Relu", "Clip", "MaxPool", "Slice", "Split", "Pad"}

@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
 from qat_plugin.export.onnx.graph import Graph
-from qat_plugin.export.onnx.tracing import tensors_in
+from qat_plugin.export.traced.copying import tensors_in
 from qat_plugin.extras import require
 from qat_plugin.numerics.arithmetic import quantize
 from qat_plugin.numerics.channels import worst_channel

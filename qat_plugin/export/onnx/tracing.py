@@ -1,44 +1,22 @@
 """Running torch's exporter on a model, and saying where it stopped."""
 
-import inspect
 import re
 import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from qat_plugin.export.traced.copying import Call, tensors_in
+
 _CONSTANTS = (bool, int, float, str, type(None))
 _PACKAGE = Path(__file__).parents[2]
 _TOOLS = re.compile(r"[\\/](torch|onnx|onnx_ir|onnxscript|sympy)[\\/]|^<")
-
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def in_float32(self) -> "Call":
-        """A copy on the CPU. No two inputs share a tensor in it, or the exporter would take them for one."""
-
-        def copy(tensor: Tensor) -> Tensor:
-            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-
-        return Call(*pytree.tree_map_only(Tensor, copy, tuple(self)))
-
-    def ordered_for(self, model: nn.Module) -> "Call":
-        """With keywords in the order of `forward`'s parameters, which the graph's inputs will have."""
-        names = [name for name in inspect.signature(model.forward).parameters if name in self.kwargs]
-        return Call(self.args, {name: self.kwargs[name] for name in (*names, *self.kwargs)})
-
-
-def tensors_in(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]
 
 
 def check_leaves(structure: Any, role: str) -> None:

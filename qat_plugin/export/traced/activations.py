@@ -1,12 +1,10 @@
 """Activation quantizers as they are traced."""
 
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.export.traced.placeholders import Placeholders, Static, Tiled, container, placeholder
+from qat_plugin.export.traced.placeholders import Placeholders, Static, Tiled, container
 from qat_plugin.inference.stored import FrozenQuantizer
 from qat_plugin.numerics.scales import _GRIDS, qparams_from_range
 from qat_plugin.numerics.tiling import WHOLE, Tiling
@@ -15,12 +13,10 @@ from qat_plugin.numerics.tiling import WHOLE, Tiling
 class TracedStatic:
     def __init__(self, placeholders: Placeholders, spec: QuantSpec, scale: float, zero_point: float) -> None:
         self.index = placeholders.add(Static(spec.codes, scale, int(zero_point)))
+        self.emit = placeholders.emit
 
     def __call__(self, x: Tensor) -> Tensor:
-        return placeholder("Static", self.index, [x], x.shape)
-
-    def on_output(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self(output) if isinstance(output, Tensor) and output.is_floating_point() else output
+        return self.emit("Static", self.index, [x], x.shape)
 
 
 class TracedTiled:
@@ -30,7 +26,7 @@ class TracedTiled:
         self.quantizer, self.tiling = quantizer, quantizer.tiling
         if self.tiling.block_size == WHOLE:
             self.tiling = Tiling(self.tiling.axis, channels)
-        self.index = placeholders.add(Tiled(quantizer.format, self.tiling))
+        self.emit, self.index = placeholders.emit, placeholders.add(Tiled(quantizer.format, self.tiling))
 
     def __call__(self, x: Tensor) -> Tensor:
         quantizer, codes = self.quantizer, self.quantizer.format
@@ -39,7 +35,7 @@ class TracedTiled:
         if codes != container(codes):
             ends = [self.tiling.expand((end - zero_point) * scale, x.shape) for end in (codes.min, codes.max)]
             x = x.clamp(*ends)
-        return placeholder("Tiled", self.index, [x, scale, zero_point], x.shape)
+        return self.emit("Tiled", self.index, [x, scale, zero_point], x.shape)
 
     def _dynamic_qparams(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         spec = self.quantizer.spec

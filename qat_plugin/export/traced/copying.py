@@ -1,14 +1,49 @@
-"""The copy of a model that is exported."""
+"""The copies of a model and of its example inputs that are exported."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from qat_plugin.inference.from_training import convert
 from qat_plugin.model import tree
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, inputs: Any) -> "Call":
+        if isinstance(inputs, Mapping):
+            return cls((), dict(inputs))
+        if isinstance(inputs, Tensor | tuple | list):
+            return cls((inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {})
+        raise TypeError(
+            f"example_inputs is a {type(inputs).__name__}; give a tuple of arguments or a dict of keywords."
+        )
+
+    def in_float32(self) -> "Call":
+        """A CPU copy, laid out alike. No two inputs share a tensor, or a trace would take them for one."""
+
+        def copied(tensor: Tensor) -> Tensor:
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            return tensor.detach().to("cpu", dtype, copy=True)
+
+        return Call(*pytree.tree_map_only(Tensor, copied, tuple(self)))
+
+    def ordered_for(self, model: nn.Module) -> "Call":
+        """With keywords in the order of `forward`'s parameters, which the graph's inputs will have."""
+        names = [name for name in inspect.signature(model.forward).parameters if name in self.kwargs]
+        return Call(self.args, {name: self.kwargs[name] for name in (*names, *self.kwargs)})
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]
 
 
 class Detour:

@@ -1,24 +1,21 @@
 """Placeholders in a traced graph, and what each stands for.
 
-Torch's exporter sees only these opaque nodes, so it cannot fold or retype a quantized tensor, and no weight
-is unpacked while tracing. `lowering` replaces them by QuantizeLinear and DequantizeLinear afterwards.
+An exporter says by `emit` which node stands for a quantizer or a stored tensor. If that node is opaque, torch
+cannot fold or retype it, and no weight is unpacked while tracing; the exporter lowers it afterwards.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from qat_plugin.numerics.formats import Format, get_format
 from qat_plugin.numerics.tiling import Tiling
 
-DOMAIN = "qat_plugin"
-
 
 class Static(NamedTuple):
-    """An activation's quantizer with one fixed scale. Marked as `Static(x)`."""
+    """An activation's quantizer with one fixed scale. Emitted as `Static(x)`."""
 
     codes: Format
     scale: float
@@ -33,10 +30,10 @@ class Tiled(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A weight or a bias in codes. Marked as `Stored()`, or as `Rows(indices)` to read some of its rows."""
+    """A weight or a bias in codes. Emitted as `Stored()`, or as `Rows(indices)` to read some of its rows."""
 
     name: str
-    container: str  # ONNX's type in lower case
+    container: str  # the type that the file holds the codes in
     codes: Tensor
     scale: Tensor
     zero_point: Tensor | None
@@ -60,6 +57,8 @@ class Stored(NamedTuple):
 class Placeholders:
     """What the placeholders of one graph refer to, by index. A `Stored` is made only if the graph uses it."""
 
+    # From a kind, an entry's index, inputs and a shape to a float32 tensor of that shape.
+    emit: Callable[[str, int, Sequence[Tensor], Sequence[int]], Tensor]
     whole_bytes: bool = False  # widen narrow integers to 8 bits, the only width that integer kernels take
     entries: list[Static | Tiled | Callable[[], Stored]] = field(default_factory=list)
 
@@ -75,14 +74,8 @@ class Placeholders:
 
 
 def container(fmt: Format, *, whole_bytes: bool = False) -> Format:
-    """The narrowest of ONNX's types that holds a format."""
+    """The narrowest type of 2, 4, 8 or 16 bits that holds a format."""
     if fmt.is_float:
         return get_format(fmt.name)
     bits = next(bits for bits in ((8, 16) if whole_bytes else (2, 4, 8, 16)) if bits >= fmt.bits)
     return get_format(f"{'int' if fmt.signed else 'uint'}{bits}")
-
-
-def placeholder(kind: str, index: int, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::{kind}", inputs, {"index": index}, dtype=torch.float32, shape=shape, version=1
-    )

@@ -6,60 +6,53 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from qat_plugin.export.traced import weights
 from qat_plugin.export.traced.activations import TracedStatic, traced_input
-from qat_plugin.export.traced.placeholders import Placeholders, Stored, placeholder
+from qat_plugin.export.traced.placeholders import Placeholders, Stored
 from qat_plugin.inference import strides
 from qat_plugin.inference.assemble import child_name
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
 from qat_plugin.model.batchnorm import fold_bias
 from qat_plugin.model.layout import tiled_shape
-from qat_plugin.numerics import products
 
 
-def make_traceable(model: nn.Module, placeholders: Placeholders) -> None:
+def make_traceable(model: nn.Module, placeholders: Placeholders, op_class: type["TracedOp"]) -> None:
     """Make a converted model traceable, in place. It can no longer run."""
     for _, module, attached in list(tree.attachments(model)):
         for key, op in attached.ops.items():
             del module._modules[child_name(key)]  # or the exporter would replace its buffers by fakes
-            attached.ops[key] = TracedOp(op, module, placeholders)
+            attached.ops[key] = op_class(op, module, placeholders)
         for handle, hook in module._forward_hooks.items():
             if hook is attached.output:
-                twin = TracedStatic(placeholders, hook.spec, *hook.qparams(module).tolist())
-                module._forward_hooks[handle] = partial(_quantize_output, twin)
+                quantizer = TracedStatic(placeholders, hook.spec, *hook.qparams(module).tolist())
+                module._forward_hooks[handle] = partial(_quantize_output, quantizer)
 
 
-def _quantize_output(twin: TracedStatic, module: nn.Module, args: Any, output: Any) -> Any:
-    result = twin.on_output(module, args, output)
-    return result if result is output else _strided_like(output, result)
+def _quantize_output(quantizer: TracedStatic, module: nn.Module, args: Any, output: Any) -> Any:
+    is_float = isinstance(output, Tensor) and output.is_floating_point()
+    return _strided_like(output, quantizer(output)) if is_float else output
 
 
-def _strided_like(x: Tensor, marked: Tensor) -> Tensor:
-    """Marks are contiguous, but a later `view` may need the strides of `x`. The graph keeps no such copy."""
-    return marked if x.is_contiguous() else torch.ops.aten.copy(torch.empty_like(x), marked)
+def _strided_like(x: Tensor, result: Tensor) -> Tensor:
+    """Placeholders are contiguous, but a later `view` may need the strides of `x`. Graphs drop the copy."""
+    return result if x.is_contiguous() else torch.ops.aten.copy(torch.empty_like(x), result)
 
 
 class TracedOp:
-    """Offers a layer what its `IntegerOp` did."""
+    """Offers a layer what its `IntegerOp` did. An exporter's subclass may lay products out otherwise."""
 
     def __init__(self, op: IntegerOp, layer: nn.Module, placeholders: Placeholders) -> None:
         self.op, self.layout, self.packed, self.dtype = op, op.layout, op.packed, torch.float32
         self.shape = self.layout.shape(layer) if op.packed is None else tuple(op.packed.shape)
         self.input = op.input and traced_input(placeholders, op.input, self.shape[1] * self.layout.groups)
         self.last: tuple[Tensor, int, Callable[[], Tensor]] | None = None
+        self.emit = placeholders.emit
         if op.packed is None:
             return
         self.tiled_shape = tiled_shape(self.shape, op.packed.spec)
-        # onnxruntime fuses a weight into its product only if no Transpose lies between them.
-        product = self.layout.product
-        self.swapped = (isinstance(product, products.Linear) and not op.exchanges_codes) or (
-            isinstance(product, products.ConvTranspose)
-            and product.groups == 1
-            and self.tiled_shape == self.shape
-        )
+        self.swapped = self.swaps_axes()
 
         def add(make: Callable[[], Stored]) -> int:
             return placeholders.add(lambda: make().transposed() if self.swapped else make())
@@ -88,6 +81,14 @@ class TracedOp:
             self.last = (result, result._version, partial(self._product, layer, x, folded=True))
         return result
 
+    def swaps_axes(self) -> bool:
+        """Whether `multiply` takes the weight as [in, out, ...]."""
+        return False
+
+    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        assert self.layout.product is not None
+        return self.layout.product(x, weight, bias)
+
     def run(self, compute: Callable[[], Any], x: Any) -> Any:
         return compute()
 
@@ -97,13 +98,11 @@ class TracedOp:
     def weight(self, layer: Any) -> Tensor:
         if self.packed is None:
             return self.op.weight(layer)
-        weight = placeholder("Stored", self.plain, [], self.tiled_shape).reshape(self.shape)
+        weight = self.emit("Stored", self.plain, [], self.tiled_shape).reshape(self.shape)
         return self._regained(weight, folded=False, axis=0)
 
     def rows(self, layer: Any, indices: Tensor) -> Tensor:
-        if self.packed is None or self.packed.format.is_float:  # ONNX's Gather takes no small floats
-            return F.embedding(indices, self.weight(layer))
-        rows = placeholder("Rows", self.plain, [indices.reshape(-1)], (indices.numel(), self.shape[1]))
+        rows = self.emit("Rows", self.plain, [indices.reshape(-1)], (indices.numel(), self.shape[1]))
         return rows.reshape(*indices.shape, self.shape[1])
 
     def _normalize(self, in_float: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -113,43 +112,21 @@ class TracedOp:
         return in_float(x)
 
     def _product(self, layer: Any, x: Tensor, folded: bool) -> Tensor:
-        product, shape, bias = self.layout.product, self.tiled_shape, self.layout.read_bias(layer)
-        assert product is not None
-        weight = placeholder(
+        shape, bias = self.tiled_shape, self.layout.read_bias(layer)
+        weight = self.emit(
             "Stored", self.weights[folded], [], (shape[1], shape[0], *shape[2:]) if self.swapped else shape
         )
         if shape != self.shape:
             weight = weight.reshape(self.shape)
         if self.op.exchanges_codes:
             if folded or bias is not None:
-                bias = placeholder("Stored", self.biases[folded], [], shape[:1])
+                bias = self.emit("Stored", self.biases[folded], [], shape[:1])
         else:
             weight = self._regained(weight, folded, axis=int(self.swapped))
             bias = fold_bias(bias, self.gain, self.shift) if folded else bias
         if self.op.channels_last:
             weight = weight.clone(memory_format=strides.weight_format(weight.ndim, True))
-        if isinstance(product, products.Linear) and self.swapped:
-            if bias is None:
-                return x @ weight
-            # On matrices, onnxruntime would merge a ReLU with these two, and lose MatMulNBits.
-            return (x[None] @ weight + bias).squeeze(0) if x.ndim == 2 else x @ weight + bias
-        if isinstance(product, products.ConvTranspose) and self.swapped:
-            return torch.convolution(
-                x,
-                weight,
-                bias,
-                product.stride,
-                product.padding,
-                product.dilation,
-                True,
-                product.output_padding,
-                1,
-            )
-        if (
-            isinstance(product, products.Linear) and x.ndim != 2
-        ):  # only Gemm adds an int32 bias, and it takes matrices
-            return product(x.reshape(-1, shape[1]), weight, bias).reshape(*x.shape[:-1], shape[0])
-        return product(x, weight, bias)
+        return self.multiply(x, weight, bias)
 
     def _regained(self, weight: Tensor, folded: bool, axis: int) -> Tensor:
         """Put BatchNorm's gain in or take it out, where the stored scales could not."""

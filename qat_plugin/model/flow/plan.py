@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from qat_plugin.config.presets import A8
 from qat_plugin.config.qparams import Dynamic, Fixed
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.config.targets import Target
 from qat_plugin.model.flow.erasure import Use, erased_by
 from qat_plugin.model.flow.graph import Graph
 from qat_plugin.model.flow.op_kinds import KNOWN_RANGES
@@ -32,7 +32,7 @@ class ModelFacts(NamedTuple):
     ops: Mapping[str, OpFacts]
     excluded: frozenset[str]  # modules that a rule keeps in float
     stateless: frozenset[str]  # modules without parameters
-    convs_write_codes: bool
+    target: Target
 
 
 class Output(NamedTuple):
@@ -234,7 +234,7 @@ class _Planner:
             self.point_of[result] = first
 
     def _quantize_conv_results(self, node: Node) -> None:
-        for value in filter(self._is_conv_result, node.inputs if self.facts.convs_write_codes else ()):
+        for value in filter(self._is_conv_result, node.inputs if self.facts.target.convs_write_codes else ()):
             self._quantize(value, self.writer[value])
 
     def _quantize(self, value: int, writer: str) -> str | None:
@@ -249,7 +249,7 @@ class _Planner:
         spec = self.facts.ops[writer].activation
         # A residual stream in 4 bits loses more than its layers do, and costs the kernels the same.
         if spec is None or spec.codes.bits < 8 or isinstance(spec.qparams, Fixed):
-            spec = A8
+            spec = self.facts.target.residual
         self.plan.outputs.setdefault(module, Output(spec, bounds.pop() if len(bounds) == 1 else None))
         self.point_of[returned] = f"{module}:output"
         return self.point_of[returned]
@@ -276,12 +276,8 @@ class _Planner:
 
     def _is_conv_result(self, value: int) -> bool:
         layer = self.graph.origin(value, (*_STAYS_INTEGER, "norm"))
-        return (
-            value in self.writer
-            and layer is not None
-            and layer.kind == "layer"
-            and self.facts.ops[layer.name].is_conv
-        )
+        is_conv = layer is not None and layer.kind == "layer" and self.facts.ops[layer.name].is_conv
+        return is_conv and value in self.writer
 
     def _leader(self, point: str) -> str:
         while point in self.plan.shares:

@@ -1,0 +1,81 @@
+"""A place to ship to is one row of the table, even if it has no kernels in this process."""
+
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from qat_plugin import QATCallback, Rule, Scheme, calibrate, convert, load_quantized, prepare, save_quantized
+from qat_plugin.config.presets import A8, PRESETS
+from qat_plugin.config.targets import TARGETS, Allowed, Target, target_of
+from qat_plugin.model import tree
+from tests.models import Classifier, images, loader, sqnr, trainer
+
+W8, SIGNED = PRESETS["w8a8"].weight, replace(A8, format="int8", symmetric=True)
+NARROW = Scheme(W8, replace(SIGNED, format="int4"))
+
+
+@pytest.fixture(autouse=True)
+def npu(monkeypatch):
+    torch.manual_seed(0)
+    row = Target(
+        "npu",
+        weights=Allowed({"int8"}, {"float32"}, {"channel"}),
+        activations=Allowed(zero_points=False),
+        presets={"w8a8": Scheme(W8, SIGNED)},
+        residual=SIGNED,
+        seven_bit_weights=True,
+        convs_write_codes=True,
+    )
+    monkeypatch.setitem(TARGETS, "npu", row)
+
+
+def activations(model):
+    return {op.scheme.activation for _, _, op in tree.weight_ops(model)}
+
+
+def test_a_name_is_fitted_as_the_scheme_and_in_a_rule():
+    assert activations(prepare(nn.Linear(4, 4), "W8A8", engine="npu")) == {SIGNED}
+    assert activations(prepare(nn.Linear(4, 4), "w4", rules=[Rule("*", "w8a8")], engine="npu")) == {SIGNED}
+    assert activations(prepare(nn.Linear(4, 4), "w8a8")) == {A8}
+
+
+@pytest.mark.parametrize(
+    "scheme, obstacle",
+    [
+        (PRESETS["w8a8"], "asymmetric or unsigned activations"),
+        ("w4", "int4 weights"),
+        (Scheme(replace(W8, granularity="tensor")), "per-tensor weights"),
+        (Scheme(replace(W8, scale_format="float16")), "float16 weights"),
+    ],
+)
+def test_what_is_spelt_out_or_not_fitted_is_refused_with_the_presets_that_run(scheme, obstacle):
+    message = rf"'npu' cannot run {obstacle}\. Use a preset that it runs \(w8a8\)"
+    with pytest.raises(ValueError, match=message):
+        QATCallback(scheme, engine="npu")
+    with pytest.raises(ValueError, match=message):
+        prepare(nn.Linear(4, 4), rules=[Rule("*", scheme)], engine="npu")
+
+
+def test_outputs_of_narrow_layers_take_the_targets_residual_spec():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.SiLU(), nn.Conv2d(4, 4, 1))
+    calibrate(prepare(model, NARROW, engine="npu"), [images()])
+    assert tree.attach(model[0]).output.quantizer.spec == SIGNED
+
+
+def test_it_fits_converts_to_torchs_kernels_saves_and_loads(tmp_path):
+    model, qat = Classifier(), QATCallback(engine="npu")
+    trainer(tmp_path, qat, max_epochs=1).fit(model, loader(2))
+    assert activations(model) == {SIGNED} and qat.report.engine == "npu"
+    assert all(layer.integer for layer in qat.report.layers)
+    save_quantized(converted := convert(model), tmp_path / "saved")
+    loaded, x = load_quantized(Classifier(), tmp_path / "saved"), images()
+    assert tree.attach(loaded).engine == "npu" and torch.equal(loaded(x), converted(x))
+    assert sqnr(model.eval()(x), loaded(x)) > 30
+
+
+def test_a_pickle_holds_only_what_the_user_chose():
+    data = pickle.dumps(target := target_of("npu", full_range_weights=True))
+    assert pickle.loads(data) == target != TARGETS["npu"] and b"Allowed" not in data
