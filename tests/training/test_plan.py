@@ -43,7 +43,7 @@ def op(model, name):
 
 def test_a_residual_net_is_folded_fused_and_quantized_around_its_add():
     model = planned(Net())
-    assert [(it.norm, it.fused) for *_, it in tree.weight_ops(model)] == [
+    assert [(it.norm, it.activation) for *_, it in tree.weight_ops(model)] == [
         (model.bn, "relu"),
         (model.block.bn1, "relu"),
         (model.block.bn2, None),
@@ -61,7 +61,7 @@ def test_the_residual_stream_keeps_eight_bits_under_a_narrower_scheme():
 
 def test_relu6_is_fused_and_bounds_the_range():
     model = planned(Wired(lambda m, x: m.c(F.relu6(m.norm(m.a(30 * x))))))
-    assert op(model, "a").fused == "relu6"
+    assert op(model, "a").activation == "relu6"
     assert float(quantizer(model, "c:input").scale) == pytest.approx(6 / 255)
 
 
