@@ -76,6 +76,8 @@ def _reader(cls: type) -> type:
         object.__setattr__(self, "__class__", cls)
         fields = {_FIELDS.get(key, key): value for key, value in old.items()}
         fields = _split_context(fields) if cls is ModelState else fields
+        if "observes" in fields:  # an activation's quantizer
+            fields["pinned"] = not fields.pop("observes")
         getattr(self, "__setstate__", vars(self).update)(fields)
 
     return type(cls.__name__, (cls,), {"__setstate__": set_state})

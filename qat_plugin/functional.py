@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qat_plugin.config.values import check_flags
 from qat_plugin.numerics import arithmetic
-from qat_plugin.numerics.fake_quant import plain
+from qat_plugin.numerics.fake_quant import api
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.tiling import Tiling
 
@@ -87,7 +87,7 @@ def fake_quantize(
     if not x.is_floating_point():
         raise TypeError(f"fake_quantize needs a floating-point tensor, got {x.dtype}. Pass x.float().")
     widened = _with_division_precision(x, scale, tiling)
-    return plain.fake_quantize(widened, scale, zero_point, fmt, tiling, saturate=saturate).to(x.dtype)
+    return api.fake_quantize(widened, scale, zero_point, fmt, tiling, saturate=saturate).to(x.dtype)
 
 
 def _qparams(

@@ -78,7 +78,7 @@ class Options:
                 stacklevel=2,
             )
         late = self.compensate and progress.phase >= Phase.FAKE_QUANT
-        if late and not any(quantizer.pinned for quantizer in Ranges(model).quantizers):
+        if late and not any(op.weight_quantizer.pinned for _, op in Ranges(model).weights):
             warnings.warn(
                 "compensate has no effect on a model that is fake-quantized already. Use it on a float one.",
                 stacklevel=2,

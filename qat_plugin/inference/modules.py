@@ -15,7 +15,7 @@ from qat_plugin.inference.stored import Frozen, to_grid
 from qat_plugin.inference.tensor import Args, IntegerTensor, Kwargs, geometry_of, value_of
 from qat_plugin.inference.values import Codes, Computed, LayerOutput
 from qat_plugin.model.flow.op_kinds import is_in_place
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.interception import is_transformed, untraced
 from qat_plugin.numerics.tiling import Tiling
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qat_plugin.numerics.formats import Format
-from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, ScaleSource
 from qat_plugin.training.quantizers.ranges import Ranges
 
 MOST_POINTS = 64
@@ -37,7 +37,8 @@ class History:
         codes, values = {}, []
         for quantizer in ranges.quantizers:
             scale, zero_point = quantizer.scale, quantizer.zero_point
-            if scale is not None and (quantizer.learned or isinstance(quantizer, ActivationQuantizer)):
+            moves = quantizer.source is ScaleSource.LEARNED or isinstance(quantizer, ActivationQuantizer)
+            if scale is not None and moves:
                 codes[quantizer.name] = quantizer.codes
                 values += [scale, scale.new_zeros(()) if zero_point is None else zero_point]
         if len(self._points) == MOST_POINTS:

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -74,7 +74,7 @@ class Replay:
         bounds = {point.quantizer: point.bounds for _, point in points(self.model) if point.bounds}
         on_outputs = {point.quantizer for name, point in points(self.model) if name.endswith(":output")}
 
-        def probe(quantizer: Quantizer, x: Tensor, result: Tensor, *qparams: Any) -> None:
+        def note(quantizer: Quantizer, x: Tensor, result: Tensor, *qparams: Any) -> None:
             if isinstance(quantizer, ActivationQuantizer) and x.numel():
                 # What the ReLU after a quantizer would cut off anyway is not lost.
                 kept = x.clamp(*bounds[quantizer]) if quantizer in bounds else x
@@ -82,7 +82,7 @@ class Replay:
                     kept, *qparams
                 )
 
-        return error_stats, self.outputs(on_quantize=probe)
+        return error_stats, self.outputs(on_quantize=note)
 
     def integer_outputs(self, converted: nn.Module) -> list[Tensor]:
         with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
@@ -91,11 +91,7 @@ class Replay:
 
     def error_without(self, ops: Sequence[FakeQuantOp]) -> float:
         """The squared error of the output while these weight ops' weights and inputs stay float."""
-        with ExitStack() as stack:
-            for op in ops:
-                stack.callback(vars(op).update, weight_quantizer=op.weight_quantizer, input=op.input)
-                op.weight_quantizer = op.input = None
-            return float(relative_error(self.floats, self.outputs()))
+        return float(relative_error(self.floats, self.outputs(skip=frozenset(ops))))
 
     def estimate_errors(self, quantizers: set[Quantizer]) -> dict[Quantizer, float]:
         """Split the output's squared error among quantizers, with one backward pass.
@@ -104,12 +100,12 @@ class Replay:
         """
         seen: list[tuple[Quantizer, Tensor, Tensor, Any]] = []
 
-        def probe(quantizer: Quantizer, x: Tensor, result: Tensor, *qparams: Any) -> None:
+        def note(quantizer: Quantizer, x: Tensor, result: Tensor, *qparams: Any) -> None:
             if quantizer in quantizers:
                 before = x.detach().clone() if isinstance(quantizer, ActivationQuantizer) else x.detach()
                 seen.append((quantizer, before, result.detach(), get_gradient_edge(result.requires_grad_())))
 
-        with aside(self.model, on_quantize=probe), torch.enable_grad():
+        with aside(self.model, on_quantize=note), torch.enable_grad():
             error = relative_error(self.floats, self._run(self.model))
             gradients = torch.autograd.grad(error / 2, [edge for *_, edge in seen], allow_unused=True)
         errors: Any = Counter()

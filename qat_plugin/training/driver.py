@@ -15,6 +15,7 @@ from qat_plugin.model.calls import CallCatcher
 from qat_plugin.model.flow.record import Recorder, recording
 from qat_plugin.training.host import Host
 from qat_plugin.training.quantizers.learned import ScaleOptimizer
+from qat_plugin.training.quantizers.quantizer import ScaleSource
 from qat_plugin.training.quantizers.ranges import Ranges
 from qat_plugin.training.quantizers.scale_gradients import ScaleGradients
 from qat_plugin.training.technique import Batch, Technique
@@ -35,7 +36,7 @@ class Driver:
         self.calls = CallCatcher(model)
         self._ranges = Ranges(model, host.reduce_max)
         # With no range to find, one float step is enough: it records the data flow.
-        static = not all(quantizer.dynamic for quantizer in self._ranges.activations)
+        static = not all(q.source is ScaleSource.PER_CALL for q in self._ranges.activations)
         wanted = max([1, *(technique.calibration_steps for technique in techniques)])
         steps = max(wanted, timeline.calibration_steps) if static or wanted > 1 else 1
         self._timeline = dataclasses.replace(timeline, calibration_steps=steps)
@@ -204,7 +205,8 @@ class Driver:
     def _follow_learned(self) -> None:
         """Keep the optimizer on the scales that learn now. A layer that first runs late joins late."""
         learning = Phase.FAKE_QUANT <= self.state.progress.phase < Phase.QPARAMS_FROZEN
-        wanted = [q for q in self._ranges.quantizers if q.learned and q.scale is not None] if learning else []
+        learned = [q for q in self._ranges.quantizers if q.source is ScaleSource.LEARNED]
+        wanted = [q for q in learned if learning and q.scale is not None]
         if wanted != self._optimizer.quantizers or self._optimizer.is_stale:
             self._gradients.stop()
             self._optimizer.stop()

@@ -16,9 +16,8 @@ from qat_plugin.model.layout import Qparams, WeightLayout, rows_of, tiled_shape,
 from qat_plugin.model.sharding import whole
 from qat_plugin.model.state import ModelState
 from qat_plugin.numerics.arithmetic import quantize
-from qat_plugin.numerics.fake_quant import cpu
-from qat_plugin.numerics.fake_quant.cpu import Compact, Fused
-from qat_plugin.numerics.fake_quant.saving import saving_compactly
+from qat_plugin.numerics.fake_quant.backend import Compact, Result
+from qat_plugin.numerics.fake_quant.saving import rounded_again, saving_compactly
 from qat_plugin.numerics.products import Conv
 from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
@@ -27,7 +26,7 @@ _CHUNK = 2**20
 
 
 class FakeQuantOp:
-    """Computes in float what its converted twin, `IntegerOp`, computes in integers."""
+    """Computes in float what its `IntegerOp` will compute in integers."""
 
     # What FSDP cast the "weight" and its "norm" to in training. Codes are always taken from such casts.
     param_dtypes: Mapping[str, torch.dtype] = {}
@@ -69,7 +68,7 @@ class FakeQuantOp:
         return compute() if recorder is None else recorder.layer(self, compute, x)
 
     def quantize_input(self, x: Tensor) -> Tensor:
-        return x if self.input is None else self.input(x)
+        return x if self.input is None or self in self.state.mode.skip else self.input(x)
 
     def weight(self, layer: Any) -> Tensor:
         """The weight as the layer computes with it now, laid out as [out, in, ...]."""
@@ -78,16 +77,14 @@ class FakeQuantOp:
     def rows(self, layer: Any, indices: Tensor) -> Tensor:
         """Look up rows of the weight, and quantize only those."""
         quantizer = self.weight_quantizer
-        if quantizer is None or not self.state.mode.quantize:
+        if quantizer is None or not self.state.mode.quantize or self in self.state.mode.skip:
             return layer.look_up(indices, layer.read_weight(self.layout))
         weight, flat = self._read_as_trained(layer), indices.reshape(-1)
         rows = layer.look_up(flat, weight)
         rows_decide = quantizer.spec.granularity != "tensor" and quantizer.spec.scale_format != "e4m3"
-        if quantizer.scale is None and rows_decide:
-            rows = quantizer(rows)
-        else:
-            rows = quantizer.apply(rows, *rows_of(quantizer.qparams(weight), flat)).result
-        return rows.view(*indices.shape, self.shape[1])
+        own_ranges = quantizer.scale is None and rows_decide
+        qparams = None if own_ranges else rows_of(quantizer.qparams(weight), flat)
+        return quantizer.quantize(rows, qparams).value.view(*indices.shape, self.shape[1])
 
     def weight_source(self, layer: Any) -> Tensor:
         """What the weight quantizer is given, for use outside forward."""
@@ -125,47 +122,35 @@ class FakeQuantOp:
 
     def _product(self, layer: Any, x: Tensor) -> Tensor:
         assert self.layout.product is not None
-        product, compact = (
-            self.layout.product,
-            not torch.is_autocast_enabled("cpu"),
-        )  # autocast saves a cast copy
-        private = compact and self.state.mode.in_step and self.state.mode.on_quantize is None
-        x, codes, _ = Fused(x) if self.input is None else self.input.run(x, private=private)
+        product, mode = self.layout.product, self.state.mode
+        compact = not torch.is_autocast_enabled("cpu")  # autocast saves a cast copy
+        private = compact and mode.in_step and mode.on_quantize is None
+        given = Result(x) if self.input is None or self in mode.skip else self.input.run(x, private=private)
         weight, qparams = self._weight(layer)
         bias = self.layout.read_bias(layer)
         if qparams is not None and self.exchanges_codes:
             bias = self._round_bias(bias, qparams[0].detach(), weight.dtype)
-        if codes is None or not compact:
-            return product(x, weight, bias)
-        return saving_compactly(
-            lambda: product(x, weight, bias), [(x, codes), *self._weight_stand_in(layer, weight, qparams)]
-        )
+        if given.codes is None or not compact:
+            return product(given.value, weight, bias)
+        stand_ins = (given.value, given.codes), (weight, self._weight_stand_in(layer, weight, qparams))
+        return saving_compactly(lambda: product(given.value, weight, bias), *stand_ins)
 
-    def _weight_stand_in(
-        self, layer: Any, weight: Tensor, qparams: Qparams | None
-    ) -> list[tuple[Tensor, Compact]]:
+    def _weight_stand_in(self, layer: Any, weight: Tensor, qparams: Qparams | None) -> Compact | None:
         """A convolution does so much with each weight that rounding it again in backward costs nothing."""
         source, quantizer = layer._parameters.get(self.layout.weight), self.weight_quantizer
-        if (
-            source is None
-            or quantizer is None
-            or qparams is None
-            or not isinstance(self.layout.product, Conv)
-        ):
-            return []
-        if self.param_dtypes:  # the source is not what was rounded
-            return []
-        width = cpu.row_width(source, quantizer.codes, quantizer.tiling)
-        if quantizer.spec.granularity != "channel" or not width or source.stride() != weight.stride():
-            return []
-        return [(weight, cpu.from_input(source, *qparams, quantizer.codes, width))]
+        if source is None or quantizer is None or qparams is None or self.param_dtypes:  # a cast was rounded
+            return None
+        by_channel = isinstance(self.layout.product, Conv) and quantizer.spec.granularity == "channel"
+        if not by_channel or source.stride() != weight.stride():
+            return None
+        return rounded_again(source, qparams, quantizer.codes, quantizer.tiling)
 
     def _weight(self, layer: Any) -> tuple[Tensor, Qparams | None]:
-        if self.weight_quantizer is None or not self.state.mode.quantize:
+        if self.weight_quantizer is None or not self.state.mode.quantize or self in self.state.mode.skip:
             return self.layout.standardize(layer.read_weight(self.layout)), None
         weight = self.layout.standardize(self._read_as_trained(layer))
         source = self._tiled(self._folded(weight))
-        result, qparams = self.weight_quantizer.quantize(source)
+        result, qparams = self.weight_quantizer.quantize(source)[:2]
         if result.ndim != weight.ndim:
             result = result.reshape(weight.shape)
         if self.trains_folded:

@@ -23,7 +23,7 @@ from qat_plugin.model.state import Mode, ModelState, Progress
 from qat_plugin.training.install import Choice, install, leave_float
 from qat_plugin.training.placement import points, set_output
 from qat_plugin.training.quantizers.points import QuantizationPoint
-from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer, ScaleSource
 from qat_plugin.training.snapshot_checks import Snapshot, check_fits, check_same_schemes, choices_in
 
 KEY = "qat_plugin"
@@ -227,10 +227,11 @@ def _restore_copies(model: nn.Module, states: Mapping[str, Snapshot]) -> None:
 
 def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:
     tensors = {key: getattr(quantizer, key, None) for key in _TENSORS}
+    is_activation = isinstance(quantizer, ActivationQuantizer)
     return {
         "spec": spec_to_data(quantizer.spec),
-        "observes": getattr(quantizer, "observes", False),
-        "settled": quantizer.pinned,
+        "observes": is_activation and quantizer.source in (ScaleSource.OBSERVED, ScaleSource.LEARNED),
+        "settled": quantizer.pinned and not is_activation,
         **{key: value.detach().to("cpu", copy=True) for key, value in tensors.items() if value is not None},
     }
 
@@ -250,6 +251,5 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
     for key in _TENSORS:
         if hasattr(quantizer, key):
             setattr(quantizer, key, data[key].to(quantizer.error, copy=True) if key in data else None)
-    quantizer.pinned = data.get("settled", False)
-    if isinstance(quantizer, ActivationQuantizer) and not data["observes"]:
-        quantizer.observes = quantizer.learned = False
+    is_activation = isinstance(quantizer, ActivationQuantizer)
+    quantizer.pinned = not data["observes"] if is_activation else data.get("settled", False)

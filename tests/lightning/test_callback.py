@@ -16,8 +16,7 @@ from torchmetrics import SumMetric
 from qat_plugin import QATCallback, Rule, Schedule, convert, load_checkpoint, load_quantized
 from qat_plugin.lightning import results
 from qat_plugin.model import tree
-from qat_plugin.numerics.fake_quant import cpu
-from qat_plugin.training.quantizers import quantizer
+from qat_plugin.numerics.fake_quant import api, plain
 from tests.lightning.runs import (
     EVERY_PHASE,
     Watch,
@@ -244,9 +243,9 @@ def test_verify_passes_a_right_fast_path_and_stops_a_wrong_one(tmp_path, monkeyp
     checked, *_ = fit(tmp_path, qat=QATCallback("w4a4", verify=True))
     unchecked, *_ = fit(tmp_path, qat=QATCallback("w4a4"))
     assert not differences(state(checked), state(unchecked))
-    right = quantizer.fake_quantize
-    monkeypatch.setattr(cpu, "row_width", lambda *args: 0)
-    monkeypatch.setattr(quantizer, "fake_quantize", lambda *args, **kwargs: right(*args, **kwargs) * 1.001)
+    right = plain.forward
+    monkeypatch.setattr(api, "FAST_BACKENDS", ())
+    monkeypatch.setattr(plain, "forward", lambda *args: (it := right(*args))._replace(value=it.value * 1.001))
     with pytest.raises(RuntimeError, match=r"net\.stem.*differs from the NumPy reference"):
         fit(tmp_path, qat=QATCallback(verify=True))
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qat_plugin.numerics import reference
 from qat_plugin.numerics.arithmetic import clipped, dequantize, quantize
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.numerics.tiling import WHOLE, Tiling
@@ -109,7 +109,7 @@ def test_half_inputs_are_computed_in_float32(dtype, learned, tiling):
 def test_the_output_keeps_the_layout_and_may_be_overwritten(tiling, learned, clips):
     case = clipping_case(tiling, learned=learned)
     x = case.x.contiguous(memory_format=torch.channels_last)
-    y = fake_quantize(x, *case[1:], clips=clips)
+    y = fake_quantize(x, *case[1:], mask=clips)
     assert y.stride() == x.stride()
     y.mul_(2).sum().backward()
     assert torch.equal(case.x.grad, torch.where(clipped(*case) & clips, 0.0, 2.0))
@@ -118,10 +118,9 @@ def test_the_output_keeps_the_layout_and_may_be_overwritten(tiling, learned, cli
 def test_backward_keeps_nothing_new_after_relu_and_one_byte_elsewhere():
     x, *rest = clipping_case(Tiling())
     after_relu, other = x.relu(), x * 2
-    assert saved_by(lambda: fake_quantize(other, *rest, clips=False)) == []
-    assert [t.data_ptr() for t in saved_by(lambda: fake_quantize(after_relu, *rest))] == [
-        after_relu.data_ptr()
-    ]
+    assert saved_by(lambda: fake_quantize(other, *rest, mask=False)) == []
+    kept = saved_by(lambda: fake_quantize(after_relu, *rest))
+    assert [t.data_ptr() for t in kept if t.ndim] == [after_relu.data_ptr()]
     assert [t.nbytes for t in saved_by(lambda: fake_quantize(other, *rest))] == [x.numel()]
 
 
@@ -185,7 +184,7 @@ def test_it_compiles_as_one_graph_with_the_same_values_and_gradients():
     def run():
         per_token = TILINGS[-1]
         qparams = qparams_from_range(*per_token.min_max(fixed.x), UINT8, symmetric=False, scale_format="e4m3")
-        dynamic = fake_quantize(fixed.x, *qparams, UINT8, per_token, clips=False)
+        dynamic = fake_quantize(fixed.x, *qparams, UINT8, per_token, mask=False)
         return torch.stack([fake_quantize(*fixed), fake_quantize(*learned), fake_quantize(*blocked), dynamic])
 
     leaves = [fixed.x, *learned[:3], *blocked[:2]]

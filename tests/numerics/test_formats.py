@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 from qat_plugin.numerics import reference
 from qat_plugin.numerics.arithmetic import quantize
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.tiling import Tiling
 from tests.numerics.cases import FLOATS, INTEGERS

@@ -19,8 +19,8 @@ from qat_plugin import QATCallback, calibrate, convert, prepare
 from qat_plugin.inference.kernels import compiled
 from qat_plugin.inference.kernels.interface import Grid
 from qat_plugin.numerics import native, reference
-from qat_plugin.numerics.fake_quant import cpu
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant import api, cpu
+from qat_plugin.numerics.fake_quant.backend import Wants
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.tiling import Tiling
 from qat_plugin.report.summary import describe_plan
@@ -97,9 +97,7 @@ def operands(tiling):
 
 
 def in_one_pass(x, scale, zero_point, tiling):
-    if width := cpu.row_width(x, UINT4, tiling):
-        return cpu.fake_quantize(x, scale, zero_point, UINT4, width).result
-    return fake_quantize(x, scale, zero_point, UINT4, tiling)
+    return api.run(x, (scale, zero_point), UINT4, tiling, Wants()).value
 
 
 def vectorized(function, argnums):

@@ -3,7 +3,7 @@ import safetensors.torch
 import torch
 
 from qat_plugin.numerics.arithmetic import clipped
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import (
     SCALE_FORMATS,

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from qat_plugin import calibrate, prepare
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.training.quantizers.learned import ScaleOptimizer
+from qat_plugin.training.quantizers.quantizer import ScaleSource
 from qat_plugin.training.quantizers.ranges import Ranges
 from tests.models import Net, images
 
@@ -32,10 +33,16 @@ def test_a_step_reads_nothing_from_the_device_and_moves_nothing_to_it(scheme):
     model.to("meta").block.eval()
     for quantizer in ranges.quantizers:
         # Making the optimizer reads a learned quantizer's range, once a phase; no step does.
-        kept = {"range": quantizer.range} if quantizer.learned and quantizer in ranges.activations else {}
+        kept = (
+            {"range": quantizer.range}
+            if quantizer.source is ScaleSource.LEARNED and quantizer in ranges.activations
+            else {}
+        )
         quantizer.move(torch.device("meta"))
         vars(quantizer).update(kept)
-    optimizer = ScaleOptimizer([quantizer for quantizer in ranges.quantizers if quantizer.learned])
+    optimizer = ScaleOptimizer(
+        [quantizer for quantizer in ranges.quantizers if quantizer.source is ScaleSource.LEARNED]
+    )
     ranges.state.switch(in_step=True, observe=True, measure=True)
     x = images().to("meta")
 

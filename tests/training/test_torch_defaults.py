@@ -7,6 +7,7 @@ import torch
 
 from qat_plugin import Fixed, QuantSpec, Rule, Scheme, calibrate, convert, functional, prepare
 from qat_plugin.training.quantizers.learned import ScaleOptimizer
+from qat_plugin.training.quantizers.quantizer import ScaleSource
 from qat_plugin.training.quantizers.ranges import Ranges
 from tests.lightning.runs import differences, outputs, seeded, state
 from tests.models import Net, images
@@ -32,7 +33,9 @@ def test_state_and_results_are_the_same_under_any_default(scheme):
         with default(what):
             prepare(model, scheme, rules=[Rule("stem", FIXED)])
             calibrate(model, [x], equalize=True, compensate=True)
-            optimizer = ScaleOptimizer([q for q in Ranges(model).quantizers if q.learned])
+            optimizer = ScaleOptimizer(
+                [q for q in Ranges(model).quantizers if q.source is ScaleSource.LEARNED]
+            )
             model(x).sum().backward()
             optimizer.step()
             optimizer.stop()

@@ -12,7 +12,7 @@ from qat_plugin.export.onnx.lowering import static_qparams, to_codes
 from qat_plugin.export.onnx.placement import quantize, quantizer_of, readers
 from qat_plugin.export.traced.placeholders import Placeholders, Static, container
 from qat_plugin.numerics.channels import WIPED_DB, worst_channel
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.numerics.tiling import Tiling

@@ -19,9 +19,9 @@ INLINE void round_row(const float *restrict x, float *restrict y, int64_t n, flo
     for (int64_t i = 0; i < n; i++) y[i] = clamp(nearest(x[i] / scale, low, high), low, high) * scale;
 }
 
-/* One scale. Also writes the codes from `low` up, the mask of what did not clip, and `ends` = {min, max}. */
-void tensor_forward(const float *x, float *y, uint8_t *codes, uint8_t *mask, float *ends, int64_t n,
-                    float scale, float low, float high, int threads) {
+/* One scale. Also writes the codes from `low` up, the mask of what did not clip, and `Result.range`. */
+void tensor_forward(const float *x, float *y, uint8_t *codes, uint8_t *mask, float *range, int64_t n,
+                    float scale, float low, float high, float bottom, float top, int threads) {
     int32_t positive = 0;
     uint32_t negative = 0x80000000u;
 #pragma omp parallel for schedule(static) num_threads(threads) if (n > 32768) reduction(max : positive, negative)
@@ -46,13 +46,17 @@ void tensor_forward(const float *x, float *y, uint8_t *codes, uint8_t *mask, flo
                 mask[start / 8 + j] = (uint8_t)bits;
             }
         }
-        if (ends) {
+        if (range) {
             Extremes found = extremes(from, size);
             positive = found.positive > positive ? found.positive : positive;
             negative = found.negative > negative ? found.negative : negative;
         }
     }
-    if (ends) ends[0] = as_float(negative), ends[1] = as_float(positive);
+    if (!range) return;
+    float min = as_float(negative), max = as_float(positive), inf = __builtin_inff();
+    int finite = min > -inf && max < inf;
+    range[0] = finite ? clamp(-clamp(min, bottom, inf), 0, inf) : inf;
+    range[1] = finite ? clamp(clamp(max, -inf, top), 0, inf) : inf;
 }
 
 void tensor_backward(const float *grad, const uint8_t *mask, float *grad_x, int64_t n, int threads) {

@@ -1,19 +1,14 @@
-"""Fake-quant in one pass, for the commonest case: float32 on the CPU, and integer codes.
+"""The back end for the commonest case, in one pass: float32 on the CPU, and integer codes."""
 
-Values and gradients are those of `plain.py`, which takes every other case.
-"""
-
-import ctypes
 import math
 import threading
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qat_plugin.numerics.fake_quant import plain
+from qat_plugin.numerics.fake_quant.backend import Compact, Gradients, Qparams, Result, Saved, Wants
 from qat_plugin.numerics.formats import Format
 from qat_plugin.numerics.interception import is_plain
 from qat_plugin.numerics.native import library
@@ -21,19 +16,7 @@ from qat_plugin.numerics.scales import MIN_SCALE
 from qat_plugin.numerics.tiling import WHOLE, Tiling
 
 _CHUNK = 2048  # as in native.h
-
-
-class Compact(NamedTuple):
-    """A smaller tensor from which a fake-quantized one can be made again."""
-
-    tensor: Tensor
-    expand: Callable[[Tensor], Tensor]
-
-
-class Fused(NamedTuple):
-    result: Tensor
-    codes: Compact | None = None
-    ends: tuple[float, float] | None = None  # the input's extremes, widened to hold zero
+_DENSE = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class _Scratch(threading.local):
@@ -51,65 +34,75 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def row_width(x: Tensor, fmt: Format, tiling: Tiling) -> int:
-    """How many neighbours in memory share a scale, or 0 if the kernels cannot take `x`."""
-    if fmt.is_float or not _are_plain_floats(x):
-        return 0
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    contiguous = x.is_contiguous()
-    dense = contiguous or (x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim]))
-    if not dense or not x.numel() or library() is None:
-        return 0
+def supports(x: Tensor, qparams: Qparams | None, fmt: Format, tiling: Tiling, wants: Wants) -> bool:
+    if qparams is None:
+        plain_scales = wants.scale_format == "float32" and (fmt.signed or not wants.symmetric)
+        takes = plain_scales and tiling.axis is not None and _are_plain_floats(x)
+    else:
+        takes = wants.mask and _are_plain_floats(x, *qparams)
+    if not takes or fmt.is_float or not x.numel() or library() is None:
+        return False
+    dense = x.is_contiguous() or x.is_contiguous(memory_format=_DENSE.get(x.ndim, torch.contiguous_format))
+    return dense and _row_width(x, tiling) > 0
+
+
+def forward(x: Tensor, qparams: Qparams | None, fmt: Format, tiling: Tiling, wants: Wants) -> Result:
+    if qparams is not None and not qparams[0].ndim:
+        return _with_one_scale(x, qparams, fmt, wants)
+    y, count, width = torch.empty_like(x), x.numel(), _row_width(x, tiling)
+    if qparams is None:
+        scale = x.new_empty(tiling.scale_shape(x.shape))
+        qparams = scale, None if wants.symmetric else torch.empty_like(scale)
+        _run("rows_min_max", x, y, *qparams, count, width, fmt.min, fmt.max, MIN_SCALE)
+    elif qparams[0].numel() * width == count:
+        _run("rows_forward", x, y, *_contiguous(*qparams), count, width, fmt.min, fmt.max)
+    else:
+        raise ValueError(
+            f"A tensor of shape {tuple(x.shape)} needs {count // width} scales, but its quantizer has "
+            f"{qparams[0].numel()}. Give a layer its final shape before prepare, and inputs of that width."
+        )
+    return Result(y, qparams)
+
+
+def backward(grad: Tensor, saved: Saved, fmt: Format, tiling: Tiling) -> Gradients:
+    if len(saved.tensors) == 1:
+        return _masked(grad, saved.tensors[0], saved.strides, saved.private), None, None
+    x, scale, zero_point = saved.tensors
+    if torch.is_grad_enabled() or not _are_plain_floats(grad, x, scale, zero_point):
+        _, *slopes = plain.value_and_slopes(*tiling.align(x, scale, zero_point), fmt)
+        grad_x, *shares = (grad * slope.reshape(grad.shape) for slope in slopes)
+        grad_scale, grad_zero_point = (it.reshape(*scale.shape, -1).sum(-1).to(scale.dtype) for it in shares)
+    else:
+        x, upstream, count = _laid_out(x, saved.strides), _laid_out(grad, saved.strides), grad.numel()
+        width = count // scale.numel() if scale.ndim else _CHUNK
+        grad_x = grad.new_empty_strided(grad.shape, saved.strides)
+        sums = grad.new_empty(2, math.ceil(count / width))
+        tensors = (x, upstream, grad_x, *_contiguous(scale, zero_point), *sums)
+        _run("rows_backward", *tensors, count, width, scale.ndim == 0, fmt.min, fmt.max)
+        grad_scale, grad_zero_point = sums.view(2, *scale.shape) if scale.ndim else sums.sum(1)
+    return grad_x, grad_scale, None if zero_point is None else grad_zero_point
+
+
+def _row_width(x: Tensor, tiling: Tiling) -> int:
+    """How many neighbours in the memory of a dense `x` share a scale, or 0 if tiles are no such runs."""
     if tiling.axis is None:
         return x.numel()
     if tiling.block_size is None:
-        return x.numel() // len(x) if tiling.axis % x.ndim == 0 else 0
+        return x.numel() // x.shape[0] if tiling.axis % x.ndim == 0 else 0
     width = x.shape[-1] if tiling.block_size == WHOLE else tiling.block_size
-    return width if contiguous and tiling.axis % x.ndim == x.ndim - 1 and x.shape[-1] % width == 0 else 0
+    along_rows = x.is_contiguous() and tiling.axis % x.ndim == x.ndim - 1
+    return width if along_rows and x.shape[-1] % width == 0 else 0
 
 
-def fake_quantize(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None,
-    fmt: Format,
-    width: int,
-    *,
-    with_codes: bool = False,
-    with_ends: bool = False,
-    private: bool = False,
-) -> Fused:
-    """With one scale, the same pass can also give one-byte codes and the input's extremes.
-
-    `private` promises that one product reads the result at once, and saves the codes in its place. The result
-    then lasts until the next call only, and its gradient is overwritten.
-    """
-    if scale.ndim and scale.numel() * width != x.numel():
-        raise ValueError(
-            f"A tensor of shape {tuple(x.shape)} needs {x.numel() // width} scales, but its quantizer has "
-            f"{scale.numel()}. Give a layer its final shape before prepare, and inputs of that width."
-        )
-    if not _are_plain_floats(scale, zero_point):
-        return Fused(plain.fake_quantize(x, scale, zero_point, fmt, _tiling(x, scale, width)))
-    if scale.ndim:
-        scale, zero_point = scale.contiguous(), None if zero_point is None else zero_point.contiguous()
-        y = torch.empty_like(x)
-        _run("rows_forward", x, y, scale, zero_point, x.numel(), width, fmt.min, fmt.max)
-        return Fused(_FromInput.apply(x, scale, zero_point, fmt, width, [y]))
-    step, shift = scale.item(), 0 if zero_point is None else zero_point.item()
+def _with_one_scale(x: Tensor, qparams: Qparams, fmt: Format, wants: Wants) -> Result:
+    """The same pass gives a mask of one bit an element, codes of one byte, and the range."""
+    step, shift = qparams[0].item(), 0 if qparams[1] is None else qparams[1].item()
     low, high, count = fmt.min - shift, fmt.max - shift, x.numel()
-    learned = torch.is_grad_enabled() and (scale.requires_grad or getattr(zero_point, "requires_grad", False))
-    masked = torch.is_grad_enabled() and x.requires_grad and not learned
-    private = private and not torch._C._len_torch_function_stack()  # a mode sees it too, and may keep it
-    ends = (ctypes.c_float * 2)() if with_ends else None
-    codes = torch.empty_like(x, dtype=torch.uint8) if with_codes and fmt.bits <= 8 else None
-    y = _scratch.like(x) if private and codes is not None else torch.empty_like(x)
-    mask = x.new_empty(math.ceil(count / _CHUNK) * _CHUNK // 8, dtype=torch.uint8) if masked else None
-    _run("tensor_forward", x, y, codes, mask, ends, count, step, low, high)
-    if learned:
-        y = _FromInput.apply(x, scale, zero_point, fmt, _CHUNK, [y])
-    elif masked:
-        y = _FromMask.apply(x, mask, private, [y])
+    codes = torch.empty_like(x, dtype=torch.uint8) if wants.codes and fmt.bits <= 8 else None
+    y = _scratch.like(x) if wants.private and codes is not None else torch.empty_like(x)
+    mask = x.new_empty(math.ceil(count / _CHUNK) * _CHUNK // 8, dtype=torch.uint8) if wants.mask else None
+    reach = x.new_empty(2) if wants.range else None
+    _run("tensor_forward", x, y, codes, mask, reach, count, step, low, high, *(wants.range or (0, 0)))
 
     def expand(codes: Tensor) -> Tensor:
         if not is_plain(codes):
@@ -121,107 +114,19 @@ def fake_quantize(
         _run("tensor_decode", codes, values, count, step, low)
         return values
 
-    return Fused(y, None if codes is None else Compact(codes, expand), (ends[0], ends[1]) if ends else None)
+    return Result(y, qparams, mask, None if codes is None else Compact(codes, expand), reach)
 
 
-def fake_quantize_min_max(
-    x: Tensor, fmt: Format, tiling: Tiling, width: int, *, symmetric: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the result, scale and zero point, each row's taken from its own range, so that none clips."""
-    y, scale = torch.empty_like(x), x.new_empty(tiling.scale_shape(x.shape))
-    zero_point = None if symmetric else torch.empty_like(scale)
-    _run("rows_min_max", x, y, scale, zero_point, x.numel(), width, fmt.min, fmt.max, MIN_SCALE)
-    return _Unmasked.apply(x, [y]), scale, zero_point
-
-
-def from_input(x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, width: int) -> Compact:
-    """Stand in for a result by the input that it came from, with a scale for each row."""
-    version, original = x._version, weakref.ref(x)
-
-    def expand(saved: Tensor) -> Tensor:
-        if (current := original()) is not None and current._version != version:
-            raise RuntimeError(
-                "A weight that backward needs was changed in place after forward, as by an optimizer's step."
-            )
-        with torch.no_grad():
-            return fake_quantize(saved, scale, zero_point, fmt, width).result
-
-    return Compact(x, expand)
-
-
-# Each Function only gives a gradient to a result that is already there. It comes in a list, where autograd
-# does not take it for an input.
-
-
-class _Unmasked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, result: list[Tensor]) -> Tensor:
-        return result[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-class _FromMask(torch.autograd.Function):
-    """Saves one bit an element."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, private: bool, result: list[Tensor]) -> Tensor:
-        ctx.save_for_backward(mask)
-        ctx.strides, ctx.private = result[0].stride(), private
-        return result[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (mask,) = ctx.saved_tensors
-        # A gradient penalty differentiates this step too.
-        if torch.is_grad_enabled() or not _are_plain_floats(grad):
-            bits = mask.view(-1, 1, _CHUNK // 8) >> torch.arange(8, dtype=mask.dtype, device="cpu")[:, None]
-            return grad * (bits & 1).as_strided(grad.shape, ctx.strides), None, None, None
-        upstream = _laid_out(grad, ctx.strides)
-        # Fresh memory costs more than the pass itself.
-        ours = ctx.private or upstream is not grad
-        gated = upstream if ours else grad.new_empty_strided(grad.shape, ctx.strides)
-        _run("tensor_backward", upstream, mask, gated, grad.numel())
-        return gated, None, None, None
-
-
-class _FromInput(torch.autograd.Function):
-    """Saves `x`, which for a weight costs nothing, and rounds it again in backward."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        scale: Tensor,
-        zero_point: Tensor | None,
-        fmt: Format,
-        width: int,
-        result: list[Tensor],
-    ) -> Tensor:
-        ctx.save_for_backward(x, scale, zero_point)
-        ctx.fmt, ctx.width, ctx.strides = fmt, width, result[0].stride()
-        return result[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, scale, zero_point = ctx.saved_tensors
-        if torch.is_grad_enabled() or not _are_plain_floats(grad, x, scale, zero_point):
-            aligned = _tiling(x, scale, ctx.width).align(x, scale, zero_point)
-            _, *slopes = plain.value_and_slopes(*aligned, ctx.fmt)
-            grad_x, *shares = (grad * slope.reshape(grad.shape) for slope in slopes)
-            grad_scale, grad_zero_point = (
-                share.reshape(*scale.shape, -1).sum(-1).to(scale.dtype) for share in shares
-            )
-        else:
-            x, upstream, count = _laid_out(x, ctx.strides), _laid_out(grad, ctx.strides), grad.numel()
-            grad_x = grad.new_empty_strided(grad.shape, ctx.strides)
-            sums = grad.new_empty(2, math.ceil(count / ctx.width))
-            tensors = (x, upstream, grad_x, scale, zero_point, *sums)
-            _run("rows_backward", *tensors, count, ctx.width, scale.ndim == 0, ctx.fmt.min, ctx.fmt.max)
-            grad_scale, grad_zero_point = sums.view(2, *scale.shape) if scale.ndim else sums.sum(1)
-        return grad_x, grad_scale, None if zero_point is None else grad_zero_point, None, None, None
+def _masked(grad: Tensor, mask: Tensor, strides: tuple[int, ...], private: bool) -> Tensor:
+    # A gradient penalty differentiates this step too.
+    if torch.is_grad_enabled() or not _are_plain_floats(grad):
+        bits = mask.view(-1, 1, _CHUNK // 8) >> torch.arange(8, dtype=mask.dtype, device="cpu")[:, None]
+        return grad * (bits & 1).as_strided(grad.shape, strides)
+    upstream = _laid_out(grad, strides)
+    # Fresh memory costs more than the pass itself.
+    gated = upstream if private or upstream is not grad else grad.new_empty_strided(grad.shape, strides)
+    _run("tensor_backward", upstream, mask, gated, grad.numel())
+    return gated
 
 
 def _are_plain_floats(*tensors: Tensor | None) -> bool:
@@ -229,11 +134,8 @@ def _are_plain_floats(*tensors: Tensor | None) -> bool:
     return all(it is None or (is_plain(it) and it.dtype == torch.float32) for it in tensors)
 
 
-def _tiling(x: Tensor, scale: Tensor, width: int) -> Tiling:
-    """The tiling that `row_width` gave this width for."""
-    if not scale.ndim:
-        return Tiling()
-    return Tiling(-1, width) if scale.ndim == x.ndim else Tiling(0)
+def _contiguous(scale: Tensor, zero_point: Tensor | None) -> Qparams:
+    return scale.contiguous(), None if zero_point is None else zero_point.contiguous()
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Quantize and dequantize in one differentiable step: the hot path of training.
+"""The back end of torch's own ops, which supports every call.
 
 With `v = x / scale`, and `steps` the code less the zero point, the value is `steps * scale`. Its gradients:
 
@@ -16,45 +16,69 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from qat_plugin.numerics.arithmetic import bound_, cast_qparams, divide, round_to_codes_, working_dtype
+from qat_plugin.numerics.fake_quant.backend import Gradients, Qparams, Result, Saved, Wants
 from qat_plugin.numerics.formats import Format
 from qat_plugin.numerics.interception import is_plain, is_transformed
+from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.numerics.tiling import Tiling
 
 # Passes its first argument where the second lies strictly between two numbers, in one vectorized pass.
 _gate = torch.ops.aten.hardtanh_backward
 
 
-def fake_quantize(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None,
-    fmt: Format,
-    tiling: Tiling,
-    *,
-    clips: bool = True,
-    saturate: bool = True,
-) -> Tensor:
-    """`dequantize(quantize(x))` in the dtype and layout of `x`, except that a zero may be -0.0.
+def supports(x: Tensor, qparams: Qparams | None, fmt: Format, tiling: Tiling, wants: Wants) -> bool:
+    return True
 
-    `clips=False` promises that the range covers `x`. The gradient then passes unmasked and nothing is saved.
-    """
-    tiles, scale, zero_point = tiling.align(x, *cast_qparams(scale, zero_point, working_dtype(x)))
-    learned = scale.requires_grad or (zero_point is not None and zero_point.requires_grad)
+
+def forward(x: Tensor, qparams: Qparams | None, fmt: Format, tiling: Tiling, wants: Wants) -> Result:
+    """Under a transform, which follows no autograd Function, the value carries its own gradients."""
+    qparams = qparams or qparams_from_range(
+        *tiling.min_max(x), fmt, symmetric=wants.symmetric, scale_format=wants.scale_format
+    )
     if is_transformed():
-        y = _composed(tiles, scale, zero_point, fmt, saturate, clips)
-    elif not torch.is_grad_enabled() or not (learned or x.requires_grad):
-        y = _value(tiles, scale, zero_point, fmt, saturate)
-    elif learned:
-        y = _Learned.apply(tiles, scale, zero_point, fmt, saturate)
-    elif not clips:
-        y = _Unmasked.apply(tiles, scale, zero_point, fmt, saturate)
-    elif _has_host_limits(scale, fmt) and x.dtype == scale.dtype and _is_kept_anyway(x):
-        y = _MaskedByInput.apply(tiles, scale, zero_point, fmt, saturate)
+        tiles, scale, zero_point = tiling.align(x, *cast_qparams(*qparams, working_dtype(x)))
+        value = _composed(tiles, scale, zero_point, fmt, wants)
+        return Result(value if tiles is x else value.reshape(x.shape), qparams)
+    tiles, scale, zero_point = _detached_tiles(x, *qparams, tiling)
+    masked = wants.mask and not (x.dtype == scale.dtype and _has_host_limits(scale, fmt) and _is_kept(x))
+    steps, inside = _steps(divide(tiles, scale), scale, zero_point, fmt, wants.saturate, masked)
+    # On CPU, bool and uint8 convert several times slower than int8.
+    mask = None if inside is None else inside.to(torch.int8).reshape(x.shape)
+    # Detached, since a Function's output that is a view cannot be overwritten.
+    return Result(steps.mul_(scale).to(x.dtype).reshape(x.shape).detach(), qparams, mask)
+
+
+def backward(grad: Tensor, saved: Saved, fmt: Format, tiling: Tiling) -> Gradients:
+    if len(saved.tensors) == 1:
+        return _times_(saved.tensors[0].to(grad.dtype), grad), None, None
+    x, given_scale, given_zero_point = saved.tensors
+    # Detached so that a gradient penalty can differentiate the result, which is linear in `grad`.
+    tiles, scale, zero_point = _detached_tiles(x, given_scale, given_zero_point, tiling)
+    if not any(saved.needs_grad[1:3]):
+        low, high = _host_limits(zero_point, fmt)
+        return _gate(grad, tiles, -_first_above(-low, scale), _first_above(high, scale)), None, None
+    grad, quotient = grad.reshape(tiles.shape).to(scale.dtype), divide(tiles, scale)
+    if _has_host_limits(scale, fmt):
+        low, high = _host_limits(zero_point, fmt)
+        steps = quotient.round()
+        # A second derivative needs `steps` as it is now; it is overwritten below.
+        grad_x = _gate(grad, steps.clone() if grad.requires_grad else steps, low - 0.5, high + 0.5)
+        _gate(quotient, steps, low - 0.5, high + 0.5, grad_input=quotient)
+        slope = steps.clamp_(low, high).sub_(quotient)
     else:
-        y = _Masked.apply(tiles, scale, zero_point, fmt, saturate)
-    return y if tiles is x else y.reshape(x.shape)
+        steps, inside = _steps(quotient.clone(), scale, zero_point, fmt, True, True)
+        slope = steps.sub_(quotient.nan_to_num_().mul_(inside))  # A clipped infinity must not give NaN.
+        grad_x = _times_(inside, grad)
+    grad_scale = _unaligned(_times_(slope, grad).sum_to_size(scale.shape), given_scale.shape, tiling)
+    del quotient, steps, slope  # Lets the allocator reuse their memory below.
+    grad_zero_point = None
+    if saved.needs_grad[2]:
+        shares = (grad_x - grad).sum_to_size(scale.shape) * scale
+        grad_zero_point = _unaligned(shares, given_scale.shape, tiling)
+    return grad_x.to(x.dtype).reshape(x.shape), grad_scale, grad_zero_point
 
 
 def value_and_slopes(
@@ -71,12 +95,10 @@ def value_and_slopes(
     return value, inside, torch.where(inside, steps - quotient, steps), torch.where(inside, 0.0, -scale)
 
 
-def _composed(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool, clips: bool
-) -> Tensor:
+def _composed(x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, wants: Wants) -> Tensor:
     """Each gradient comes from a term that is zero. A trace is checked without grad, and must not differ."""
-    value, inside, by_scale, by_zero_point = value_and_slopes(x, scale, zero_point, fmt, saturate)
-    passed = torch.where(inside if clips else x.isfinite(), x, 0.0)
+    value, inside, by_scale, by_zero_point = value_and_slopes(x, scale, zero_point, fmt, wants.saturate)
+    passed = torch.where(inside if wants.mask else x.isfinite(), x, 0.0)
     value = value + (passed - passed.detach())
     for qparam, slope in ((scale, by_scale), (zero_point, by_zero_point)):
         if qparam is not None:
@@ -84,118 +106,36 @@ def _composed(
     return value.to(x.dtype)
 
 
-class _Unmasked(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool
-    ) -> Tensor:
-        return _value(x, scale, zero_point, fmt, saturate)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, None, None, None, None
+def _detached_tiles(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, tiling: Tiling
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    zero_point = None if zero_point is None else zero_point.detach()
+    return tiling.align(x.detach(), *cast_qparams(scale.detach(), zero_point, working_dtype(x)))
 
 
-class _Masked(torch.autograd.Function):
-    """Saves one byte an element."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool
-    ) -> Tensor:
-        steps, inside = _steps_and_mask(divide(x, scale), scale, zero_point, fmt, saturate)
-        ctx.save_for_backward(inside.to(torch.int8))  # On CPU, bool and uint8 convert several times slower.
-        return _rescale_(steps, scale, x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (inside,) = ctx.saved_tensors
-        return _times_(inside.to(grad.dtype), grad), None, None, None, None
+def _unaligned(grad: Tensor, shape: torch.Size, tiling: Tiling) -> Tensor:
+    """An aligned scale's gradient in the scale's shape. Ragged blocks had a scale for each element."""
+    if grad.numel() == math.prod(shape) or tiling.axis is None or tiling.block_size is None:
+        return grad.reshape(shape)
+    axis, block = tiling.axis % grad.ndim, tiling.block_size
+    padded = F.pad(grad, (0, 0) * (grad.ndim - 1 - axis) + (0, -grad.shape[axis] % block)).contiguous()
+    return padded.view(*shape[: axis + 1], block, *shape[axis + 1 :]).sum(axis + 1)
 
 
-class _MaskedByInput(torch.autograd.Function):
-    """Saves `x` and the two inputs at which clipping starts, so that no mask is ever built."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool
-    ) -> Tensor:
-        ctx.save_for_backward(x)
-        low, high = _host_limits(zero_point, fmt)
-        ctx.window = -_first_above(-low, scale), _first_above(high, scale)
-        return _value(x, scale, zero_point, fmt, saturate)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        return _gate(grad, x, *ctx.window), None, None, None, None
-
-
-class _Learned(torch.autograd.Function):
-    """Saves `x` and rounds it again in backward."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool
-    ) -> Tensor:
-        ctx.save_for_backward(x, scale, zero_point)
-        ctx.fmt = fmt
-        return _value(x, scale, zero_point, fmt, saturate)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Detached so that a gradient penalty can differentiate the result, which is linear in `grad`.
-        x, scale, zero_point = ctx.saved_tensors
-        x, scale = x.detach(), scale.detach()
-        zero_point = None if zero_point is None else zero_point.detach()
-        grad = grad.to(scale.dtype)
-        quotient = divide(x, scale)
-        if _has_host_limits(scale, ctx.fmt):
-            low, high = _host_limits(zero_point, ctx.fmt)
-            steps = quotient.round()
-            # A second derivative needs `steps` as it is now; it is overwritten below.
-            grad_x = _gate(grad, steps.clone() if grad.requires_grad else steps, low - 0.5, high + 0.5)
-            _gate(quotient, steps, low - 0.5, high + 0.5, grad_input=quotient)
-            slope = steps.clamp_(low, high).sub_(quotient)
-        else:
-            steps, inside = _steps_and_mask(quotient.clone(), scale, zero_point, ctx.fmt, True)
-            slope = steps.sub_(quotient.nan_to_num_().mul_(inside))  # A clipped infinity must not give NaN.
-            grad_x = _times_(inside, grad)
-        grad_scale = _times_(slope, grad).sum_to_size(scale.shape)
-        del quotient, steps, slope  # Lets the allocator reuse their memory below.
-        grad_zero_point = None
-        if ctx.needs_input_grad[2]:
-            grad_zero_point = (grad_x - grad).sum_to_size(scale.shape) * scale
-        return grad_x.to(x.dtype), grad_scale, grad_zero_point, None, None
-
-
-def _value(x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool) -> Tensor:
-    steps = divide(x, scale)
+def _steps(
+    quotient: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool, masked: bool
+) -> tuple[Tensor, Any]:
+    """The codes less the zero point and, if `masked`, 1.0 where they did not clip. Overwrites `quotient`."""
     if _has_host_limits(scale, fmt):
-        steps.round_().clamp_(*_host_limits(zero_point, fmt))
+        codes, (low, high), zero_point = quotient.round_(), _host_limits(zero_point, fmt), None
     else:
-        bound_(round_to_codes_(steps, zero_point, fmt), fmt, saturate)
-        if zero_point is not None:
-            steps.sub_(zero_point)
-    return _rescale_(steps, scale, x.dtype)
-
-
-def _steps_and_mask(
-    quotient: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, saturate: bool
-) -> tuple[Tensor, Tensor]:
-    """The codes less the zero point, and a float mask, 1 inside the range, that overwrites `quotient`."""
-    if _has_host_limits(scale, fmt):
-        steps = quotient.round_().clamp(*_host_limits(zero_point, fmt))
-        return steps, quotient.eq_(steps)
-    codes = round_to_codes_(quotient, zero_point, fmt)
-    steps = codes.clamp(fmt.min, fmt.max) if saturate else bound_(codes.clone(), fmt, saturate)
-    inside = codes.eq_(steps)
+        codes, low, high = round_to_codes_(quotient, zero_point, fmt), fmt.min, fmt.max
+    if saturate or fmt.overflow is None:
+        steps = codes.clamp(low, high) if masked else codes.clamp_(low, high)
+    else:
+        steps = bound_(codes.clone(), fmt, saturate)
+    inside = codes.eq_(steps) if masked else None
     return steps if zero_point is None else steps.sub_(zero_point), inside
-
-
-def _rescale_(steps: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    # Dynamo can lose the gradient of a Function whose output is also one of its intermediate values.
-    return steps.mul_(scale).to(dtype, copy=torch.compiler.is_compiling())
 
 
 def _times_(own: Tensor, grad: Tensor) -> Tensor:
@@ -218,7 +158,7 @@ def _host_limits(zero_point: Tensor | None, fmt: Format) -> tuple[float, float]:
     return fmt.min - offset, fmt.max - offset
 
 
-def _is_kept_anyway(x: Tensor) -> bool:
+def _is_kept(x: Tensor) -> bool:
     """Whether saving `x` costs no memory: ReLU keeps its own output for backward."""
     return x.grad_fn is None or x.grad_fn.name() == "ReluBackward0"
 

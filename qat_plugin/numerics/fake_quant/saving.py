@@ -1,15 +1,36 @@
 """Having autograd keep codes for backward, instead of the floats that they stand for."""
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qat_plugin.numerics.fake_quant.cpu import Compact
+from qat_plugin.numerics.fake_quant import api, plain
+from qat_plugin.numerics.fake_quant.backend import Compact, Qparams, Wants
+from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.tiling import Tiling
 
 
-def saving_compactly(compute: Callable[[], Tensor], stand_ins: Iterable[tuple[Tensor, Compact]]) -> Tensor:
+def rounded_again(x: Tensor, qparams: Qparams, fmt: Format, tiling: Tiling) -> Compact | None:
+    """Stand in for a value by the input that it came from, if rounding that takes only one pass."""
+    if api.choose(x, qparams, fmt, tiling, Wants()) is plain:
+        return None
+    version, original = x._version, weakref.ref(x)
+
+    def expand(saved: Tensor) -> Tensor:
+        if (current := original()) is not None and current._version != version:
+            raise RuntimeError(
+                "A weight that backward needs was changed in place after forward, as by an optimizer's step."
+            )
+        with torch.no_grad():
+            return api.run(saved, qparams, fmt, tiling, Wants()).value
+
+    return Compact(x, expand)
+
+
+def saving_compactly(compute: Callable[[], Tensor], *stand_ins: tuple[Tensor, Compact | None]) -> Tensor:
     """Run `compute`, saving each stand-in where it would save that tensor, or a view of all of it."""
     # By address, since the hooks live as long as the graph, and must not keep the floats alive.
     waiting = {(tensor.data_ptr(), tensor.numel(), tensor.dtype): compact for tensor, compact in stand_ins}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qat_plugin.config.qparams import EMA, MSE, MinMax, Percentile, QParams, observer_of
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.formats import Format
 from qat_plugin.numerics.sampling import thin
 from qat_plugin.numerics.scales import qparams_from_range

@@ -9,12 +9,12 @@ from torch.fx import Proxy
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from qat_plugin.model.hooks import training_only
-from qat_plugin.numerics.fake_quant.cpu import Fused
+from qat_plugin.numerics.fake_quant.backend import Result
 from qat_plugin.numerics.fake_quant.saving import outer_hooks
 from qat_plugin.numerics.interception import is_transformed
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
-_marks = WeakTensorKeyDictionary()  # for each tensor that a point returned, its stamp and its codes
+_grid_tags = WeakTensorKeyDictionary()  # for each tensor that a point returned, its stamp and its codes
 
 
 @dataclass(eq=False)
@@ -28,9 +28,9 @@ class QuantizationPoint:
     bounds: tuple[float, float] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.run(x).result
+        return self.run(x).value
 
-    def run(self, x: Tensor, *, private: bool = False) -> Fused:
+    def run(self, x: Tensor, *, private: bool = False) -> Result:
         """`private` says that the result goes into one product and nowhere else."""
         quantizer, state = self.quantizer, self.quantizer.state
         if state.mode.quantize and isinstance(x, Proxy):
@@ -38,16 +38,16 @@ class QuantizationPoint:
                 f"torch.fx.symbolic_trace cannot follow {quantizer.name}. Trace the float model and prepare "
                 "the result, or use torch.export or export_onnx."
             )
-        # Quantizing twice changes nothing, so the marks only save time.
-        marks = state.mode.quantize and not torch.compiler.is_compiling() and torch.is_grad_enabled()
-        marks = marks and not is_transformed()  # a trace must be the same with and without grad
-        if marks and self.follows and not _under_checkpointing():
-            stamp, codes = _marks.get(x, (None, None))
+        # Quantizing twice changes nothing, so grid tags only save time.
+        tags = state.mode.quantize and not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        tags = tags and not is_transformed()  # a trace must be the same with and without grad
+        if tags and self.follows and not _under_checkpointing():
+            stamp, codes = _grid_tags.get(x, (None, None))
             if stamp == _stamp(x, quantizer):
-                return Fused(x, codes)
+                return Result(x, codes=codes)
         done = quantizer.run(x, state.mode.observe and not self.follows, self.bounds, private)
-        if marks and not private and done.result is not x:
-            _marks[done.result] = (_stamp(done.result, quantizer), done.codes)
+        if tags and not private and done.value is not x:
+            _grid_tags[done.value] = (_stamp(done.value, quantizer), done.codes)
         return done
 
     @training_only
@@ -57,11 +57,11 @@ class QuantizationPoint:
 
 
 def _stamp(x: Tensor, quantizer: ActivationQuantizer) -> tuple[int, ...]:
-    """What must not have changed for a mark to hold."""
+    """What must not have changed for a grid tag to hold."""
     return id(quantizer), quantizer.state.progress.observed_steps, 0 if x.is_inference() else x._version
 
 
 def _under_checkpointing() -> bool:
-    """Recomputation may get a tensor without its mark, and must then save what the first run saved."""
+    """Recomputation may get a tensor without its grid tag, and must then save what the first run saved."""
     hooks = outer_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"

@@ -3,6 +3,8 @@
 import math
 import warnings
 from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +14,8 @@ from qat_plugin.config.specs import QuantSpec
 from qat_plugin.model.layout import Qparams, activation_tiling
 from qat_plugin.model.state import ModelState
 from qat_plugin.numerics.arithmetic import clipped
-from qat_plugin.numerics.fake_quant import cpu
-from qat_plugin.numerics.fake_quant.cpu import Fused
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant import api
+from qat_plugin.numerics.fake_quant.backend import Result, Wants
 from qat_plugin.numerics.formats import Format
 from qat_plugin.numerics.sampling import thin
 from qat_plugin.numerics.scales import qparams_from_range, round_scale
@@ -23,6 +24,14 @@ from qat_plugin.training.quantizers.observers import estimate_range
 
 Bounds = tuple[float, float] | None  # of a clamp that follows
 _MEASURED_VALUES = 4096
+
+
+class ScaleSource(Enum):
+    PER_CALL = auto()  # each tensor's own extremes, except that a weight's are held while qparams are frozen
+    OBSERVED = auto()  # the ranges that an activation had in earlier steps
+    SEARCHED = auto()  # a search over the weight, every few steps
+    LEARNED = auto()  # gradients, from an observed or searched start
+    HELD = auto()  # given, known or pinned: nothing moves it
 
 
 def _filled(shape: tuple[int, ...], value: float) -> Tensor:
@@ -47,25 +56,16 @@ class Quantizer:
         self.zero_point_moments: Tensor | None = None
         self.error = _filled((3,), math.nan)  # signal power, noise power and clipped share, when measured
         self.searches = isinstance(observer_of(spec.qparams), Percentile | MSE)
-        self.learned = isinstance(spec.qparams, Learned)
-        self.pinned = False  # a weight's codes were chosen for this scale, so no range replaces it
+        self.pinned = False  # no range replaces the scale: codes were chosen for it, or the range is known
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.quantize(x)[0]
-
-    def quantize(self, x: Tensor) -> tuple[Tensor, Qparams]:
-        """Return the result, and the qparams that it was made with."""
-        spec = self.spec
-        own_ranges = self.scale is None and not self.searches and spec.granularity != "tensor"
-        plain_scales = spec.scale_format == "float32" and (self.codes.signed or not spec.symmetric)
-        if own_ranges and plain_scales and (width := cpu.row_width(x, self.codes, self.tiling)):
-            result, scale, zero_point = cpu.fake_quantize_min_max(
-                x, self.codes, self.tiling, width, symmetric=spec.symmetric
-            )
-            self._show(x, result, scale, zero_point)
-            return result, (scale, zero_point)
-        qparams = self.qparams(x)
-        return self.apply(x, *qparams).result, qparams
+    @property
+    def source(self) -> ScaleSource:
+        qparams = self.spec.qparams
+        if isinstance(qparams, Learned):
+            return ScaleSource.LEARNED
+        if self.pinned or isinstance(qparams, Fixed):
+            return ScaleSource.HELD
+        return ScaleSource.SEARCHED if self.searches else ScaleSource.PER_CALL
 
     def qparams(self, x: Tensor) -> Qparams:
         """The scale and zero point that `x` is quantized with, in training and in deployment."""
@@ -78,22 +78,30 @@ class Quantizer:
             scale, zero_point = scale.detach(), None if zero_point is None else zero_point.detach()
         if torch.jit.is_tracing():  # to it they are constants, which must not require grad
             scale, zero_point = scale.data, None if zero_point is None else zero_point.data
-        if self.learned and self.spec.scale_format != "float32":
+        learned = self.source is ScaleSource.LEARNED
+        if learned and self.spec.scale_format != "float32":
             scale = round_scale(scale, self.spec.scale_format)
-        if self.learned and zero_point is not None:
+        if learned and zero_point is not None:
             rounded = zero_point.detach().round()
             zero_point = rounded + (zero_point - zero_point.detach()) if zero_point.requires_grad else rounded
         return scale, zero_point
 
-    def apply(
-        self, x: Tensor, scale: Tensor, zero_point: Tensor | None, bounds: Bounds = None, **extras: bool
-    ) -> Fused:
-        """Fake-quantize with these qparams. The `extras` are those of the fused kernel, where it runs."""
-        if self.clips and (width := cpu.row_width(x, self.codes, self.tiling)):
-            done = cpu.fake_quantize(x, scale, zero_point, self.codes, width, **extras)
-        else:
-            done = Fused(fake_quantize(x, scale, zero_point, self.codes, self.tiling, clips=self.clips))
-        self._show(x, done.result, scale, zero_point, bounds)
+    def quantize(
+        self, x: Tensor, qparams: Qparams | None = None, bounds: Bounds = None, **extras: Any
+    ) -> Result:
+        """Fake-quantize, by default with `self.qparams(x)`. The `extras` are fields of `Wants`."""
+        spec, mode, clips = self.spec, self.state.mode, self.clips
+        if qparams is None and clips:  # otherwise the back end finds them as it rounds
+            qparams = self.qparams(x)
+        wants = Wants(clips, symmetric=spec.symmetric, scale_format=spec.scale_format, **extras)
+        done = api.run(x, qparams, self.codes, self.tiling, wants)
+        assert done.qparams is not None
+        # Compiled code measures on every step, since a switch that flips would compile it again.
+        if mode.in_step and (torch.compiler.is_compiling() or mode.measure) and x.numel():
+            kept = x.detach() if bounds is None else x.detach().clamp(*bounds)  # the rest is cut off anyway
+            self._measure(kept, done.value.detach(), *done.qparams)
+        if mode.on_quantize is not None:
+            mode.on_quantize(self, x, done.value, *done.qparams)
         return done
 
     @property
@@ -136,23 +144,11 @@ class Quantizer:
                 if isinstance(value, Tensor) and value.device != device:
                     setattr(self, key, value.detach().to(device).requires_grad_(value.requires_grad))
 
-    def _show(
-        self, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None, bounds: Bounds = None
-    ) -> None:
-        state = self.state
-        # Compiled code measures on every step, since a switch that flips would compile it again.
-        if state.mode.in_step and (torch.compiler.is_compiling() or state.mode.measure) and x.numel():
-            kept = x.detach() if bounds is None else x.detach().clamp(*bounds)  # the rest is cut off anyway
-            self._measure(kept, result.detach(), scale.detach(), zero_point)
-        if state.mode.on_quantize is not None:
-            state.mode.on_quantize(self, x, result, scale, zero_point)
-
     def _measure(self, x: Tensor, result: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
         sample, rounded = (thin(t.flatten(), _MEASURED_VALUES).float() for t in (x, result))
         share = sample.new_zeros(())
         if self.clips:
-            shift = None if zero_point is None else zero_point.detach()
-            outside = clipped(x if scale.ndim else sample, scale, shift, self.codes, self.tiling)
+            outside = clipped(x if scale.ndim else sample, scale, zero_point, self.codes, self.tiling)
             share = thin(outside.flatten(), _MEASURED_VALUES).float().mean()
         if self.error.device != x.device:
             self.move(x.device)
@@ -167,8 +163,6 @@ class ActivationQuantizer(Quantizer):
     ) -> None:
         super().__init__(name, spec, spec.codes, activation_tiling(spec, channel_axis), state)
         shape = (channels,) if spec.granularity == "channel" else ()
-        self.dynamic = isinstance(spec.qparams, Dynamic)
-        self.observes = not isinstance(spec.qparams, Dynamic | Fixed)
         # Ranges are (-low, high), so that one maximum merges calls, batches and ranks.
         self.seen = _filled((2, *shape), -math.inf)
         self.range = _filled((2, *shape), 0)
@@ -178,35 +172,39 @@ class ActivationQuantizer(Quantizer):
             self.hold_fixed(shape)
 
     @property
+    def source(self) -> ScaleSource:
+        qparams = self.spec.qparams
+        if isinstance(qparams, Dynamic):
+            return ScaleSource.PER_CALL
+        if self.pinned or isinstance(qparams, Fixed):
+            return ScaleSource.HELD
+        return ScaleSource.LEARNED if isinstance(qparams, Learned) else ScaleSource.OBSERVED
+
+    @property
     def ready(self) -> bool:
-        return self.dynamic or self.scale is not None
+        return self.scale is not None or self.source is ScaleSource.PER_CALL
 
     @property
     def gathers(self) -> bool:
         """Whether ranges still set the scale. A learned one leaves them once it trains."""
-        return self.observes and not (self.learned and self.state.mode.quantize and self.ready)
+        if (source := self.source) is ScaleSource.LEARNED:
+            return not (self.state.mode.quantize and self.ready)
+        return source is ScaleSource.OBSERVED
 
-    def run(self, x: Tensor, observe: bool, bounds: Bounds, private: bool) -> Fused:
+    def run(self, x: Tensor, observe: bool, bounds: Bounds, private: bool) -> Result:
         """Observe `x` if asked, and fake-quantize it once that is switched on."""
-        state, observe = self.state, observe and self.gathers
-        if state.mode.quantize and self.scale is not None:
-            with_codes = torch.is_grad_enabled()
-            done = self.apply(
-                x,
-                *self.qparams(x),
-                bounds,
-                with_codes=with_codes,
-                private=private,
-                with_ends=observe and not self.searches,
-            )
-        elif state.mode.quantize and self.dynamic:
-            done = Fused(self(x))
+        mode, observe, trains = self.state.mode, observe and self.gathers, torch.is_grad_enabled()
+        if mode.quantize and self.scale is not None:
+            within = (bounds or (-math.inf, math.inf)) if observe and not self.searches else None
+            done = self.quantize(x, None, bounds, codes=trains, range=within, private=private)
+        elif mode.quantize and self.ready:
+            done = self.quantize(x)
         else:
-            done = Fused(x)
-            if state.mode.quantize and not state.mode.in_step and not torch.compiler.is_compiling():
+            done = Result(x)
+            if mode.quantize and not mode.in_step and not torch.compiler.is_compiling():
                 self._warn_of_no_range()
-        if done.ends is not None:
-            self._note_ends(*done.ends, bounds)
+        if done.range is not None:
+            torch.maximum(self.seen, done.range, out=self.seen)
         elif observe:
             self.observe(x, bounds)
         return done
@@ -226,13 +224,6 @@ class ActivationQuantizer(Quantizer):
         reach = torch.stack([-low, high]).clamp(min=0).masked_fill(unusable, math.inf)
         self.seen.copy_(torch.maximum(self.seen, reach))
 
-    def _note_ends(self, low: float, high: float, bounds: Bounds) -> None:
-        """What `observe` does, for extremes that the fused kernel has found on the CPU."""
-        floor, ceiling = bounds or (-math.inf, math.inf)
-        reach = (-max(low, floor), min(high, ceiling)) if math.isfinite(high - low) else (math.inf, math.inf)
-        seen = self.seen.numpy()
-        seen[:] = max(seen[0], reach[0], 0), max(seen[1], reach[1], 0)
-
     def _warn_of_no_range(self) -> None:
         if self.state.first_time("no range"):
             warnings.warn(
@@ -243,6 +234,6 @@ class ActivationQuantizer(Quantizer):
 
     def hold_range(self, low: float, high: float) -> None:
         """Take a range that is known without looking, such as a sigmoid's."""
-        self.observes = self.learned = False
+        self.pinned = True
         self.range = self.range.new_tensor([-low, high])
         self.hold(*self.from_range(-self.range[0], self.range[1]))

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from qat_plugin.config.qparams import Fixed
 from qat_plugin.model import tree
 from qat_plugin.model.flow.signals import Span
 from qat_plugin.model.tree import evaluating
 from qat_plugin.training.host import Reduce
 from qat_plugin.training.placement import points
 from qat_plugin.training.quantizers.observers import estimate_range, merge_range
-from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer, ScaleSource
 
 _SLOW_WORK_EVERY = 16  # steps
 
@@ -57,7 +56,7 @@ class Ranges:
         if slow_work or all(tensor.is_cpu for tensor in seen):
             self.take_first_ranges()
         if slow_work and state.mode.quantize:
-            self._hold_weights(lambda quantizer: quantizer.searches and not quantizer.learned)
+            self._hold_weights(lambda quantizer: quantizer.source is ScaleSource.SEARCHED)
         state.progress.observed_steps += 1
 
     def discard(self) -> None:
@@ -67,16 +66,14 @@ class Ranges:
 
     def search_weights(self) -> None:
         """Find the weights' ranges that are too slow to find in every forward."""
-        self._hold_weights(lambda quantizer: quantizer.searches or quantizer.learned)
+        self._hold_weights(lambda quantizer: quantizer.source in (ScaleSource.SEARCHED, ScaleSource.LEARNED))
 
     def freeze_weights(self) -> None:
         self._hold_weights(lambda quantizer: quantizer.scale is None)
 
     def thaw_weights(self) -> None:
         for _, op in self.weights:
-            quantizer = op.weight_quantizer
-            held = quantizer.searches or quantizer.learned or quantizer.pinned
-            if not (held or isinstance(quantizer.spec.qparams, Fixed)):
+            if (quantizer := op.weight_quantizer).source is ScaleSource.PER_CALL:
                 quantizer.scale = quantizer.zero_point = None
 
     def warn_of_odd_batches(self) -> None:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from qat_plugin.model import tree
 from qat_plugin.model.calls import eagerly
 from qat_plugin.numerics import reference
-from qat_plugin.numerics.fake_quant import cpu
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant import api
+from qat_plugin.numerics.fake_quant.backend import Wants
 from qat_plugin.numerics.sampling import thin
 from qat_plugin.numerics.tiling import Tiling
 from qat_plugin.training.quantizers.quantizer import Quantizer
@@ -60,10 +60,7 @@ class Verifier:
             # One scale takes other code than a scale for each row.
             tiling, index = (Tiling(), 0) if quantizer.tiling.axis is None else (Tiling(0), slice(None))
             qparams = scale[index].clone(), None if zero_point is None else zero_point[index].clone()
-            if width := cpu.row_width(leaf, quantizer.codes, tiling):
-                value = cpu.fake_quantize(leaf, *qparams, quantizer.codes, width).result
-            else:
-                value = fake_quantize(leaf, *qparams, quantizer.codes, tiling)
+            value = api.run(leaf, qparams, quantizer.codes, tiling, Wants()).value
             # Not `backward`, which a QATLoop would take for the step's own.
             (gradient,) = torch.autograd.grad(value.sum(), leaf)
         mask = reference.gradients(*operands, quantizer.codes, Tiling(0), np.ones_like(operands[0]))[0]

@@ -19,7 +19,7 @@ from qat_plugin.model import tree
 from qat_plugin.model.calls import eagerly
 from qat_plugin.model.flow.record import Record
 from qat_plugin.numerics import products
-from qat_plugin.numerics.fake_quant.plain import fake_quantize
+from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.tiling import Tiling
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host, Reduce

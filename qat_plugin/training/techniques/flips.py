@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.model import tree
-from qat_plugin.model.tree import evaluating
+from qat_plugin.model.layout import rows_of
 from qat_plugin.numerics.arithmetic import quantize
 
 WINDOW = 8  # steps
@@ -25,16 +25,14 @@ class FlipTracker:
         for name, layer, op in tree.weight_ops(self._model):
             if (quantizer := op.weight_quantizer) is None or quantizer.codes.bits > 4:
                 continue
-            with evaluating(layer):
+            with tree.evaluating(layer):
                 weight = op.weight_source(layer)
             rows = slice(None, None, max(1, weight.numel() // _SAMPLED_WEIGHTS))
             if quantizer.scale is None and quantizer.spec.granularity != "tensor":
-                scale, zero_point = quantizer.qparams(weight[rows])
+                qparams = quantizer.qparams(weight[rows])
             else:
-                scale, zero_point = quantizer.qparams(weight)
-                if scale.ndim:
-                    scale, zero_point = scale[rows], None if zero_point is None else zero_point[rows]
-            codes = quantize(weight[rows], scale, zero_point, quantizer.codes, quantizer.tiling)
+                qparams = rows_of(quantizer.qparams(weight), rows)
+            codes = quantize(weight[rows], *qparams, quantizer.codes, quantizer.tiling)
             self._codes[name].append(codes.float())
 
     def forget(self) -> None:

@@ -55,8 +55,8 @@ def suggest_rules(
     harm: dict[str, dict[int, float]] = {}
     sizes: dict[str, int] = {}
     for bits, candidate in schemes.items():
-        probe = prepare(copy.deepcopy(model), Scheme(candidate.weight, None))
-        for name, (size, change) in _measure(probe, batches).items():
+        prepared = prepare(copy.deepcopy(model), Scheme(candidate.weight, None))
+        for name, (size, change) in _measure(prepared, batches).items():
             sizes[name], harm.setdefault(name, {})[bits] = size, change
     widths = allocate(harm, sizes, min(average_bits, _WIDTHS[-1]))
     # Children first, since a rule on an attention layer covers its out_proj.
@@ -96,24 +96,18 @@ def _frontier(spent: np.ndarray, total: np.ndarray, spare: int) -> np.ndarray:
     return order[firsts[:: 1 + len(firsts) // _MOST_CHOICES]]
 
 
-def _measure(probe: nn.Module, batches: list[Any]) -> dict[str, tuple[int, float]]:
+def _measure(model: nn.Module, batches: list[Any]) -> dict[str, tuple[int, float]]:
     """By layer, its count of weights and the squared change in the output when it alone is quantized."""
-    layers = {name: list(it.ops.values()) for name, _, it in tree.attachments(probe) if it.ops}
-    quantizers = {op: op.weight_quantizer for ops in layers.values() for op in ops}
+    layers = {name: list(it.ops.values()) for name, _, it in tree.attachments(model) if it.ops}
+    every_op = frozenset(op for ops in layers.values() for op in ops)
     results = {}
-    with aside(probe):
-        for op in quantizers:
-            op.weight_quantizer = None
-        expected = [_output(probe, batch) for batch in batches]
+    with aside(model, skip=every_op):
+        expected = [_output(model, batch) for batch in batches]
         for name, ops in layers.items():
-            for op in ops:
-                op.weight_quantizer = quantizers[op]
-            change = sum(
-                float((_output(probe, b) - y).square().sum()) for b, y in zip(batches, expected, strict=True)
-            )
+            with tree.state_of(model).using(skip=every_op.difference(ops)):
+                errors = (_output(model, batch) - y for batch, y in zip(batches, expected, strict=True))
+                change = sum(float(error.square().sum()) for error in errors)
             results[name] = sum(math.prod(op.shape) for op in ops), change
-            for op in ops:
-                op.weight_quantizer = None
     return results
 
 

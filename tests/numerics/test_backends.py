@@ -7,13 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qat_plugin.numerics import reference
-from qat_plugin.numerics.fake_quant import cpu
+from qat_plugin.numerics.fake_quant import api, cpu, plain
+from qat_plugin.numerics.fake_quant.backend import Wants
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.numerics.tiling import WHOLE, Tiling
 
-pytestmark = pytest.mark.skipif(
+needs_gcc = pytest.mark.skipif(
     not shutil.which("gcc") or not torch.backends.mkl.is_available(), reason="needs gcc with OpenMP"
+)
+each_backend = pytest.mark.parametrize(
+    "backend", [pytest.param(plain, id="plain"), pytest.param(cpu, id="cpu", marks=needs_gcc)]
 )
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 formats = st.sampled_from(["int2", "uint2", "int4", "uint4", "int8", "uint8", "int16"]).map(get_format)
@@ -31,13 +35,22 @@ def operands(seed, shape, fmt, tiling, shifted):
     return steps * tiling.expand(scale, shape), scale, zero_point if shifted else None
 
 
+def run(backend, x, qparams, fmt, tiling, **wants):
+    call = x, qparams, fmt, tiling, Wants(**wants)
+    assert backend.supports(*call)
+    return api.run(*call, on=backend)
+
+
 def arrays(*tensors):
     return [None if tensor is None else tensor.detach().numpy() for tensor in tensors]
 
 
+@each_backend
 @seeded
 @given(st.integers(0, 999), shapes, formats, tilings, st.booleans(), st.booleans(), st.booleans())
-def test_values_and_gradients_equal_the_reference(seed, shape, fmt, tiling, shifted, learned, channels_last):
+def test_values_and_gradients_equal_the_reference(
+    backend, seed, shape, fmt, tiling, shifted, learned, channels_last
+):
     x, scale, zero_point = operands(seed, shape, fmt, tiling, shifted)
     if channels_last and x.ndim == 4 and tiling.block_size is None:
         x = x.contiguous(memory_format=torch.channels_last)
@@ -45,7 +58,7 @@ def test_values_and_gradients_equal_the_reference(seed, shape, fmt, tiling, shif
         leaf.requires_grad_()
     upstream = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
-    result = cpu.fake_quantize(x, scale, zero_point, fmt, cpu.row_width(x, fmt, tiling)).result
+    result = run(backend, x, (scale, zero_point), fmt, tiling).value
     result.backward(upstream)
 
     inputs = (*arrays(x, scale, zero_point), fmt, tiling)
@@ -58,47 +71,49 @@ def test_values_and_gradients_equal_the_reference(seed, shape, fmt, tiling, shif
         np.testing.assert_allclose(zero_point.grad, grad_zero_point, rtol=1e-3, atol=1e-3)
 
 
+@each_backend
 @seeded
 @given(st.integers(0, 999), shapes, formats, tilings.filter(lambda t: t.axis is not None), st.booleans())
-def test_scales_from_each_rows_range_equal_the_plain_ones(seed, shape, fmt, tiling, symmetric):
+def test_scales_from_each_rows_range_equal_the_plain_ones(backend, seed, shape, fmt, tiling, symmetric):
     symmetric &= fmt.signed
     x = operands(seed, shape, fmt, tiling, False)[0]
     x[0] = [x[0], 0, x[0].abs(), -x[0].abs()][seed % 4]
 
-    width = cpu.row_width(x, fmt, tiling)
-    result, *qparams = cpu.fake_quantize_min_max(x, fmt, tiling, width, symmetric=symmetric)
+    result, qparams, *_ = run(backend, x, None, fmt, tiling, mask=False, symmetric=symmetric)
 
     expected = qparams_from_range(*tiling.min_max(x), fmt, symmetric=symmetric)
     np.testing.assert_equal(arrays(*qparams), arrays(*expected))
     np.testing.assert_array_equal(result, reference.fake_quantize(*arrays(x, *expected), fmt, tiling))
 
 
+@needs_gcc
 @seeded
 @given(st.integers(0, 999), shapes, formats.filter(lambda fmt: fmt.bits <= 8))
-def test_codes_give_the_result_back_and_ends_are_the_extremes(seed, shape, fmt):
+def test_codes_give_the_result_back_and_the_range_is_that_within_the_bounds(seed, shape, fmt):
     x, scale, zero_point = operands(seed, shape, fmt, Tiling(), True)
-    result, codes, ends = cpu.fake_quantize(
-        x, scale, zero_point, fmt, x.numel(), with_codes=True, with_ends=True
-    )
+    bounds = [(-np.inf, np.inf), (0, np.inf), (-0.5, 1)][seed % 3]
+    result, _, _, codes, reach = run(cpu, x, (scale, zero_point), fmt, Tiling(), codes=True, range=bounds)
     assert codes.tensor.dtype == torch.uint8
     assert torch.equal(codes.expand(codes.tensor), result)
-    assert ends == (min(0, x.min()), max(0, x.max()))
+    assert reach.tolist() == [max(0, -x.clamp(*bounds).min()), max(0, x.clamp(*bounds).max())]
 
 
+@needs_gcc
 @pytest.mark.parametrize("odd", [np.nan, -np.nan, np.inf, -np.inf])
-def test_a_value_that_is_not_finite_shows_in_the_ends(odd):
+def test_a_value_that_is_not_finite_shows_in_the_range(odd):
     x = torch.tensor([1.0, odd, -1.0])
-    result, _, ends = cpu.fake_quantize(x, torch.tensor(1.0), None, get_format("int4"), 3, with_ends=True)
-    assert not np.isfinite(ends).all()
+    result, *_, reach = run(cpu, x, (torch.tensor(1.0), None), get_format("int4"), Tiling(), range=(0, 6))
+    assert reach.tolist() == [np.inf, np.inf]
     np.testing.assert_array_equal(result, np.clip(x.numpy(), -8, 7))
 
 
+@each_backend
 @pytest.mark.parametrize("tiling", [Tiling(), Tiling(0)])
-def test_the_gradient_can_be_differentiated_again(tiling):
+def test_the_gradient_can_be_differentiated_again(backend, tiling):
     fmt = get_format("int4")
     x, scale, _ = operands(0, (4, 32), fmt, tiling, False)
     gain = torch.ones_like(x, requires_grad=True)
-    result = cpu.fake_quantize(x.requires_grad_(), scale, None, fmt, cpu.row_width(x, fmt, tiling)).result
+    result = run(backend, x.requires_grad_(), (scale, None), fmt, tiling).value
     torch.autograd.grad((result * gain).sum(), x, create_graph=True)[0].sum().backward()
     mask = reference.gradients(*arrays(x, scale, None), fmt, tiling, np.ones(x.shape, np.float32))[0]
     np.testing.assert_array_equal(gain.grad, mask)
@@ -116,4 +131,14 @@ def test_the_gradient_can_be_differentiated_again(tiling):
     ],
 )
 def test_what_is_not_dense_float32_in_whole_rows_is_left_to_the_plain_ops(x, tiling):
-    assert cpu.row_width(x, get_format("int8"), tiling) == 0
+    qparams = torch.ones(tiling.scale_shape(x.shape)), None
+    assert api.choose(x, qparams, get_format("int8"), tiling, Wants()) is plain
+
+
+@each_backend
+def test_a_scale_may_move_between_forward_and_backward(backend):
+    x, scale = torch.tensor([1.0, 9.0], requires_grad=True), torch.tensor(1.0)
+    result = run(backend, x, (scale, None), get_format("int4"), Tiling()).value
+    scale.mul_(2)
+    result.sum().backward()
+    assert x.grad.tolist() == [1, 0]

@@ -1,0 +1,72 @@
+"""Quantize and dequantize in one differentiable step, on the first back end that supports the call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat_plugin.numerics.fake_quant import cpu, plain
+from qat_plugin.numerics.fake_quant.backend import Backend, Qparams, Result, Saved, Wants
+from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.interception import is_transformed
+from qat_plugin.numerics.tiling import Tiling
+
+FAST_BACKENDS: tuple[Backend, ...] = (cpu,)
+
+
+def choose(x: Tensor, qparams: Qparams | None, fmt: Format, tiling: Tiling, wants: Wants) -> Backend:
+    for backend in FAST_BACKENDS:
+        if backend.supports(x, qparams, fmt, tiling, wants):
+            return backend
+    return plain
+
+
+def run(
+    x: Tensor, qparams: Qparams | None, fmt: Format, tiling: Tiling, wants: Wants, on: Backend | None = None
+) -> Result:
+    """The value is `dequantize(quantize(x))` in the dtype and layout of `x`, but a zero may be -0.0."""
+    backend = choose(x, qparams, fmt, tiling, wants) if on is None else on
+    if backend is plain and is_transformed():
+        return plain.forward(x, qparams, fmt, tiling, wants)
+    scale, zero_point = qparams or (None, None)
+    learned = getattr(scale, "requires_grad", False) or getattr(zero_point, "requires_grad", False)
+    tracked = torch.is_grad_enabled() and (learned or x.requires_grad)
+    private = wants.private and not torch._C._len_torch_function_stack()  # a mode may keep what it sees
+    wants = wants._replace(mask=wants.mask and tracked and not learned, private=private)
+    done = backend.forward(x, qparams, fmt, tiling, wants)
+    if not tracked:
+        return done
+    if not learned and (not wants.mask or done.mask is not None):
+        scale = zero_point = None
+    elif not learned and scale is not None and not scale.ndim:  # an observer may move it before backward
+        scale, zero_point = scale.clone(), None if zero_point is None else zero_point.clone()
+    return Result(_Gradient.apply(x, scale, zero_point, done, (backend, fmt, tiling, private)), *done[1:])
+
+
+def fake_quantize(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, fmt: Format, tiling: Tiling, **wants: Any
+) -> Tensor:
+    """The value alone, by torch's own ops: outside a training step, nothing should have to be compiled."""
+    return run(x, (scale, zero_point), fmt, tiling, Wants(**wants), plain).value
+
+
+class _Gradient(torch.autograd.Function):
+    """Gives a gradient to a finished value. It saves `x` if given a scale, else the mask, else nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Any, zero_point: Any, done: Result, call: Any) -> Tensor:
+        if scale is not None:
+            ctx.save_for_backward(x, scale, zero_point)
+        elif done.mask is not None:
+            ctx.save_for_backward(done.mask)
+        ctx.call, ctx.strides = call, done.value.stride()
+        # Dynamo can lose the gradient of a Function whose output was there before.
+        return done.value.clone() if torch.compiler.is_compiling() else done.value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not (tensors := ctx.saved_tensors):
+            return grad, None, None, None, None
+        backend, fmt, tiling, private = ctx.call
+        saved = Saved(tensors, ctx.strides, ctx.needs_input_grad, private)
+        return *backend.backward(grad, saved, fmt, tiling), None, None

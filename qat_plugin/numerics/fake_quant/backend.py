@@ -1,0 +1,60 @@
+"""What a way of computing fake quantization must offer. Each back end is one module with these functions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.tiling import Tiling
+
+Qparams = tuple[Tensor, Tensor | None]  # a scale and a zero point
+Gradients = tuple[Tensor, Tensor | None, Tensor | None]  # of x, the scale and the zero point
+
+
+class Wants(NamedTuple):
+    mask: bool = True  # False promises that nothing clips, so the gradient passes and nothing is saved
+    codes: bool = False
+    range: tuple[float, float] | None = None  # that of `x`, as if clamped to these bounds
+    # One product reads the value at once and saves the codes in its place, so memory may be reused.
+    private: bool = False
+    saturate: bool = True
+    symmetric: bool = True  # this and the next are for qparams that are taken from `x`
+    scale_format: str = "float32"
+
+
+class Compact(NamedTuple):
+    """A smaller tensor from which a fake-quantized one can be made again."""
+
+    tensor: Tensor
+    expand: Callable[[Tensor], Tensor]
+
+
+class Result(NamedTuple):
+    """All on the device of `x`. A back end leaves out any of the last three that it cannot give cheaply."""
+
+    value: Tensor
+    qparams: Qparams | None = None
+    mask: Tensor | None = None  # in the back end's own layout; without one, backward gets `x`
+    codes: Compact | None = None
+    range: Tensor | None = None  # (-low, high), neither below 0, and inf if `x` holds inf or NaN
+
+
+class Saved(NamedTuple):
+    tensors: tuple[Any, ...]  # the mask alone, or x, the scale and the zero point
+    strides: tuple[int, ...]  # of the value
+    needs_grad: tuple[bool, ...]  # x, the scale and the zero point
+    private: bool
+
+
+class Backend(Protocol):
+    def supports(
+        self, x: Tensor, qparams: Qparams | None, fmt: Format, tiling: Tiling, wants: Wants
+    ) -> bool: ...
+
+    def forward(
+        self, x: Tensor, qparams: Qparams | None, fmt: Format, tiling: Tiling, wants: Wants
+    ) -> Result:
+        """Outside autograd. Without qparams, each tile's come from its own extremes."""
+
+    def backward(self, grad: Tensor, saved: Saved, fmt: Format, tiling: Tiling) -> Gradients: ...
