@@ -47,7 +47,7 @@ class QuantSpec:
         if not isinstance(self.qparams, QParams):
             names = ", ".join(f"{kind.__name__}()" for kind in get_args(QParams))
             raise TypeError(f"qparams is {self.qparams!r}; give one of {names}.")
-        for key, choices in (("granularity", GRANULARITIES), ("scale_format", SCALE_FORMATS)):
+        for key, choices in (("granularity", GRANULARITIES), ("scale_format", tuple(SCALE_FORMATS))):
             if getattr(self, key) not in tuple(choices):
                 raise ValueError(f"Unknown {key} {getattr(self, key)!r}; use one of {', '.join(choices)}.")
         if self.granularity == "block" and not (isinstance(self.block_size, int) and self.block_size > 0):

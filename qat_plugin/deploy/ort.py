@@ -34,7 +34,7 @@ def run_in_onnxruntime(model: Model) -> Model:
     modules, holders = tree.named_modules(model), {}
     for name, _, attached in tree.attachments(model):
         attached.engine = attached.engine and ENGINE
-        for op in attached.ops.values():
+        for op in attached.ops_as(IntegerOp).values():
             op.__class__ = GraphOp
             holders.update(dict.fromkeys(lineage(name), op))
     for name, op in holders.items():

@@ -132,10 +132,10 @@ def _describe(model: nn.Module) -> dict[str, Any]:
                 "shape": op.packed and op.packed.shape,
                 "weight": index(op.scheme.weight),
                 "input": index(op.scheme.activation),
-                "norm": names.get(op.norm),
+                "norm": op.norm and names.get(op.norm),
                 "feeds_codes": op.feeds_codes,
             }
-            for key, op in attached.ops.items()
+            for key, op in attached.ops_as(IntegerOp).items()
         }
         for name, attached in attachments.items()
         if attached.ops
@@ -222,7 +222,7 @@ class _Loader:
                     if not is_foldable(self._module(norm)):
                         raise _misfit(f"{norm!r} is a BatchNorm in the file, and not in the model")
                     shapes = dict.fromkeys(("gain", "shift"), layouts[key].shape(layer)[:1])
-                    op.fold(parts.norms.setdefault(norm, FoldedNorm(self._take(norm, shapes))))
+                    op.fold_in(parts.norms.setdefault(norm, FoldedNorm(self._take(norm, shapes))))
         for name, index in self.description["outputs"].items():
             self._module(name)
             qparams = self._take(name, {OutputQuantizer.BUFFER: (2,)})[OutputQuantizer.BUFFER]

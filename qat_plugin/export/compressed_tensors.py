@@ -16,10 +16,11 @@ from qat_plugin.export.files import DESCRIPTION, TENSORS, write_together
 from qat_plugin.extras import require
 from qat_plugin.inference.from_training import convert
 from qat_plugin.inference.integer_op import IntegerOp
-from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
+from qat_plugin.inference.stored import FrozenQuantizer
 from qat_plugin.model import tree
 from qat_plugin.numerics.formats import Format, get_format
 from qat_plugin.numerics.packing import pack
+from qat_plugin.numerics.tensor import QuantizedTensor
 
 _STRATEGIES = {"tensor": "tensor", "channel": "channel", "token": "token", "block": "group"}
 
@@ -73,7 +74,7 @@ def _only_transformer(model: nn.Module) -> Any:
 def _config(net: Any) -> Any:
     config = copy.deepcopy(net.config)
     config.architectures = [type(net).__name__]
-    config.dtype = next((op.dtype for _, _, op in tree.weight_ops(net)), net.dtype)
+    config.dtype = next((op.dtype for _, _, op in tree.weight_ops(net, IntegerOp)), net.dtype)
     ties = _skeleton(net, config).all_tied_weights_keys.items()
     layers = (key.rpartition(".")[0] for pair in ties for key in pair)
     if tied := [name for name in layers if _ops(_deployed(net, name))]:
@@ -142,13 +143,15 @@ def _layer(name: str, plain: nn.Module, layer: nn.Module) -> tuple[dict[str, Any
         "weights": _arguments(name, op.packed.spec),
     }
     tensors = {key: getattr(layer, key) for key in plain.state_dict() if key != "weight"}
-    tensors |= _weight(name, op.packed, in_words)
+    weight, bias = op.deployed(layer, folded=False)
+    if op.exchanges_codes and op.input is not None:
+        if "bias" in tensors and bias is not None:  # it was trained as a multiple of both scales
+            tensors["bias"] = (bias * weight.scale * op.input.grid.scale).to(op.dtype)
+        weight = op.packed.unpacked()  # the file holds the trained width, where kernels take int8
+    tensors |= _weight(name, weight, in_words)
     if op.input is not None:
         scheme["input_activations"] = _arguments(name, op.input.spec) | {"dynamic": op.input.dynamic}
         tensors |= _input(name, op.input)
-    if op.exchanges_codes and "bias" in tensors:  # it was trained as a multiple of both scales
-        product = op.product(layer, folded=False)
-        tensors["bias"] = (product.bias * product.weight_scale * product.input.scale).to(op.dtype)
     return scheme, tensors
 
 
@@ -164,20 +167,18 @@ def _arguments(name: str, spec: QuantSpec) -> dict[str, Any]:
     }
 
 
-def _weight(name: str, packed: PackedWeight, in_words: bool) -> dict[str, Tensor]:
-    (height, width), (scale, zero_point) = packed.shape, packed.qparams()
-    if width % (packed.spec.block_size or width):
-        reason = f"its {width} inputs are no multiple of block_size={packed.spec.block_size}"
+def _weight(name: str, weight: QuantizedTensor, in_words: bool) -> dict[str, Tensor]:
+    codes, scale, zero_point, fmt = weight.codes, weight.scale, weight.zero_point, weight.format
+    height, width = codes.shape
+    if width % (weight.tiling.block_size or width):
+        reason = f"its {width} inputs are no multiple of block_size={weight.tiling.block_size}"
         raise _refusal(name, reason, "whole blocks")
     if zero_point is not None and not scale.ndim:
         raise _refusal(name, "its weight has a single zero point", "one for each channel or block")
-    codes, fmt = packed.unpacked(), packed.format
     tensors = {"weight_scale": scale.view(height, -1) if scale.ndim else scale.view(1)}
     if in_words:
-        tensors |= {
-            "weight_packed": _words(codes, fmt),
-            "weight_shape": torch.tensor(packed.shape, device="cpu"),
-        }
+        tensors["weight_packed"] = _words(codes, fmt)
+        tensors["weight_shape"] = torch.tensor(codes.shape, device="cpu")
     else:
         tensors["weight"] = _signed(codes, fmt)
     if zero_point is not None:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from qat_plugin.config.qparams import Fixed
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.config.targets import target_of
+from qat_plugin.inference.integer_op import IntegerOp
+from qat_plugin.inference.modules import OutputQuantizer
 from qat_plugin.model import tree
 
 _KEY = "description_sha256"
@@ -38,16 +40,16 @@ def check_consistent(model: nn.Module, description: dict[str, Any], stored: dict
     if used | set(description["outputs"].values()) != set(range(len(description["specs"]))):
         raise ValueError("its specs are not the ones that its layers use")
     target = target_of(description["engine"])
-    for name, _, op in tree.weight_ops(model):
+    for name, _, op in tree.weight_ops(model, IntegerOp):
         target.check(op.scheme)
         if op.packed is not None:
             _check_zero_point(name, op.packed.spec, op.packed.qparams()[1])
-            if op.packed.format.is_float and not op.packed.unpacked().float().isfinite().all():
+            if op.packed.format.is_float and not op.packed.unpacked().codes.float().isfinite().all():
                 raise ValueError(f"the codes of {name!r} are no {op.packed.spec.format}")
         if op.input is not None:
             _check_zero_point(name, op.input.spec, op.input._buffers.get("zero_point"))
     for name, module, attached in tree.attachments(model):
-        if attached.output is not None:
+        if isinstance(attached.output, OutputQuantizer):
             if not attached.output.spec.fits_uint8_kernels:
                 raise ValueError(f"the output of {name!r} cannot be {attached.output.spec}")
             _check_zero_point(name, attached.output.spec, attached.output.qparams(module)[1])

@@ -35,7 +35,7 @@ def assemble(model: nn.Module, parts: Parts) -> nn.Module:
     tree.attach(result).engine = parts.engine
     for name, ops in parts.ops.items():
         attached = tree.attach(modules[name])
-        attached.ops, attached.engine = ops, parts.engine
+        attached.ops, attached.engine = dict(ops), parts.engine
         for key, op in ops.items():
             modules[name].add_module(child_name(key), op)
             op.channels_last = strides.is_channels_last(sources[name]._parameters.get(op.layout.weight))

@@ -100,13 +100,14 @@ def select_linear(engine: str, packed: PackedWeight, input: FrozenQuantizer | No
         return UnpackingLinear(packed, input)
     scale, zero_point = packed.qparams()
     if input is not None and multiplies_integers(Scheme(packed.spec, input.spec)):
-        dynamic = kernels.select_dynamic_kernel(engine, packed.centered(), scale.expand(height).contiguous())
+        codes = packed.unpacked().centered()
+        dynamic = kernels.select_dynamic_kernel(engine, codes, scale.expand(height).contiguous())
         if dynamic is not None:
             return DynamicLinear(packed, input, dynamic)
     elif not fmt.is_float and fmt.max <= 127 and math.prod(packed.shape) >= _FEW_WEIGHTS:
         kernel = kernels.select_weight_kernel(
             engine,
-            packed.unpacked().to(torch.int8),
+            packed.unpacked().codes.to(torch.int8),
             _by_block(scale, height),
             None if zero_point is None else _by_block(zero_point, height),
             packed.spec.block_size or width,

@@ -1,7 +1,7 @@
 """From a fake-quantized model to the integer one."""
 
 import warnings
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,14 @@ from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.inference.modules import FoldedNorm, OutputQuantizer
 from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
 from qat_plugin.model import tree
-from qat_plugin.model.batchnorm import norm_affine
+from qat_plugin.model.batchnorm import gain_in_codes, norm_affine
 from qat_plugin.model.layout import Qparams
 from qat_plugin.model.tree import evaluating
 from qat_plugin.training.after_prepare import changes
 from qat_plugin.training.after_prepare.first_call import stand_in_for_first_call
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.placement import points
+from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -51,7 +52,7 @@ def convert(model: Model, *, engine: str | None = None) -> Model:
 def _parts(model: nn.Module, engine: str) -> Parts:
     parts = Parts(engine)
     names = tree.names_of(model)
-    ties: dict[Any, PackedWeight] = {}
+    ties: dict[object, PackedWeight] = {}
     for module in model.modules():
         refresh_weights(module)
     if added := changes.added_layers(model):
@@ -65,9 +66,11 @@ def _parts(model: nn.Module, engine: str) -> Parts:
             continue
         if attached.float_reason is not None:
             parts.float_reasons[name] = attached.float_reason
-        if attached.output is not None and (qparams := _qparams(attached.output.quantizer)):
+        if isinstance(attached.output, QuantizationPoint) and (
+            qparams := _qparams(attached.output.quantizer)
+        ):
             parts.outputs[name] = (attached.output.quantizer.spec, OutputQuantizer.encode(*qparams))
-        for key, op in attached.ops.items():
+        for key, op in attached.ops_as(FakeQuantOp).items():
             integer = parts.ops.setdefault(name, {})[key] = IntegerOp(
                 tree.op_name(name, key),
                 op.layout,
@@ -81,8 +84,8 @@ def _parts(model: nn.Module, engine: str) -> Parts:
                 gain, shift = (tensor.cpu() for tensor in norm_affine(op.norm))
                 norm = FoldedNorm({"gain": gain, "shift": shift})
                 if op.norm in names:
-                    integer.fold(parts.norms.setdefault(names[op.norm], norm))
-                elif op.trains_folded:
+                    integer.fold_in(parts.norms.setdefault(names[op.norm], norm))
+                elif gain_in_codes(op):
                     raise ValueError(
                         f"{op.name} was trained with its BatchNorm; convert a module that holds both."
                     )
@@ -107,7 +110,7 @@ def _unquantized_copies(model: nn.Module) -> set[nn.Module]:
     return modules
 
 
-def _packed(layer: Any, op: FakeQuantOp, ties: dict[Any, PackedWeight]) -> PackedWeight | None:
+def _packed(layer: nn.Module, op: FakeQuantOp, ties: dict[object, PackedWeight]) -> PackedWeight | None:
     if op.scheme.weight is None:
         return None
     if not _is_finite(op.weight_source(layer)):
@@ -118,9 +121,9 @@ def _packed(layer: Any, op: FakeQuantOp, ties: dict[Any, PackedWeight]) -> Packe
     if (parameter := layer._parameters.get(op.layout.weight)) is None:
         return packed
     # Tied weights that came out the same are stored once.
-    twin = ties.setdefault((parameter, op.layout.rows, op.scheme.weight, op.shape), packed)
-    same = twin is packed or all(map(torch.equal, twin.buffers(), packed.buffers()))
-    return twin if same else packed
+    first = ties.setdefault((parameter, op.layout.rows, op.scheme.weight, op.shape), packed)
+    same = first is packed or all(map(torch.equal, first.buffers(), packed.buffers()))
+    return first if same else packed
 
 
 def _is_finite(weight: Tensor) -> bool:

@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets import exchanges_codes
-from qat_plugin.inference import kernels, strides, under_tracers
+from qat_plugin.inference import kernels, strides
 from qat_plugin.inference.float_input import UnpackingLinear, select_linear
 from qat_plugin.inference.kernel_cache import KernelCache
 from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Kernel
@@ -19,15 +20,24 @@ from qat_plugin.inference.stored import Frozen, FrozenQuantizer, PackedWeight
 from qat_plugin.inference.strides import Geometry
 from qat_plugin.inference.tensor import IntegerTensor, geometry_of, value_of
 from qat_plugin.inference.values import LayerOutput
-from qat_plugin.model.batchnorm import BIAS_LIMIT, fold_bias, rounded_bias
+from qat_plugin.model.batchnorm import BIAS_LIMIT, Fold, gain_in_codes, rounded_bias
 from qat_plugin.model.layout import WeightLayout
+from qat_plugin.model.weight_op import T
 from qat_plugin.numerics import products
+from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.interception import is_transformed
 from qat_plugin.numerics.scales import MIN_SCALE
+from qat_plugin.numerics.tensor import QuantizedTensor, along
+from qat_plugin.numerics.tiling import Tiling
+
+_UNDER_TRACERS = (
+    "Under a tracer or torch.func, a converted model computes its quantized values in float. "
+    "For a graph that runs on integers, use export_onnx."
+)
 
 
 class IntegerOp(Frozen):
-    """The converted twin of `FakeQuantOp`. Codes and scales are its state; packed kernels are a cache."""
+    """The converted form of `FakeQuantOp`. Codes and scales are its state; packed kernels are a cache."""
 
     channels_last = False  # how the float weight was stored, which a convolution's output follows
 
@@ -49,12 +59,13 @@ class IntegerOp(Frozen):
         self.exchanges_codes = layout.product is not None and exchanges_codes(self.scheme)
         self.norm: FoldedNorm | None = None
 
-    def fold(self, norm: FoldedNorm) -> None:
+    def fold_in(self, norm: FoldedNorm) -> None:
         vars(self)["norm"] = norm  # it keeps its own place among the model's modules
 
-    def __call__(self, layer: Any, x: Tensor) -> Tensor:
+    def __call__(self, layer: nn.Module, x: Tensor) -> Tensor:
         if is_transformed():
-            return under_tracers.product(self, layer, x)
+            warnings.warn(_UNDER_TRACERS, stacklevel=1)  # one place, so that it shows once
+            return self._simulated(layer, x)
         if not (self.exchanges_codes and (isinstance(x, IntegerTensor) or x.is_cpu)):
             return self._in_float(layer, x.to_float() if isinstance(x, IntegerTensor) else x)
         geometry, cache = geometry_of(x), self._kernel_cache(layer)
@@ -68,19 +79,18 @@ class IntegerOp(Frozen):
         result = IntegerTensor.of(value, output)
         return hand_on(result) if self.norm is None else result
 
-    def run(self, compute: Callable[[], Any], x: Any) -> Any:
+    def run(self, compute: Callable[[], T], x: object) -> T:
         return compute()
 
     def quantize_input(self, x: Tensor) -> Tensor:
         return x if self.input is None else self.input(x.to_float() if isinstance(x, IntegerTensor) else x)
 
-    def weight(self, layer: Any) -> Tensor:
+    def weight(self, layer: nn.Module) -> Tensor:
         """The weight in float, laid out as [out, in, ...]. It is made anew each time, and not kept."""
         if self.packed is None:
-            return self.layout.standardize(layer.read_weight(self.layout))
-        weight = self.packed.real()
-        if self.holds_gain:
-            weight = (weight / self._gain(weight.ndim)).nan_to_num(0, 0, 0)
+            return self.layout.standardize(layer.read_weight(self.layout))  # type: ignore[operator]
+        weight, fold = self.packed.real(), self.fold
+        weight = weight if fold is None else fold.convert(weight, folded=False)
         if self.channels_last:
             stored = self.layout.as_stored(weight).clone(
                 memory_format=strides.weight_format(weight.ndim, True)
@@ -88,25 +98,24 @@ class IntegerOp(Frozen):
             weight = self.layout.standardize(stored)
         return weight.to(self.dtype)
 
-    def rows(self, layer: Any, indices: Tensor) -> Tensor:
+    def rows(self, layer: nn.Module, indices: Tensor) -> Tensor:
         assert self.packed is not None
         rows = self.packed.rows(indices.reshape(-1))
         return rows.to(self.dtype).view(*indices.shape, self.packed.shape[1])
 
     @property
-    def holds_gain(self) -> bool:
-        """Whether the codes were trained with BatchNorm's gain in them, as per-tensor ones are."""
-        return self.norm is not None and self.packed is not None and self.packed.spec.granularity == "tensor"
+    def fold(self) -> Fold | None:
+        return None if self.norm is None else Fold(self.norm.gain, self.norm.shift, gain_in_codes(self))
 
-    def folds(self, norm: FoldedNorm, ndim: int, cache: KernelCache | None = None) -> bool:
+    def folds(self, norm: nn.Module, ndim: int, cache: KernelCache | None = None) -> bool:
         if norm is not self.norm or self.layout.input_axis != 1 - ndim:
             return False
         known = {} if cache is None else cache.derived
         if "folds" not in known:
-            assert self.packed is not None
+            fold = self.fold
+            assert self.packed is not None and fold is not None
             # A negative gain negates its channel's codes, and int8 has no 128.
-            negated = self.packed.centered()[norm.gain < 0]
-            known["folds"] = self.holds_gain or not bool((negated == -128).any())
+            known["folds"] = fold.in_codes or -128 not in self.packed.unpacked().centered()[fold.gain < 0]
         return known["folds"]
 
     def kernel_for(
@@ -124,28 +133,39 @@ class IntegerOp(Frozen):
                 )
         return (lambda codes: kernel(codes[None])[0]) if unbatched else kernel
 
-    def product(self, layer: Any, folded: bool) -> IntegerProduct:
-        """The int8 weight and int32 bias, with BatchNorm folded in if asked."""
-        return self._product(self.layout.read_bias(layer), folded)
+    def deployed(self, layer: nn.Module, folded: bool) -> tuple[QuantizedTensor, Tensor | None]:
+        """The weight and the bias that a runtime is to use, with BatchNorm folded in if asked.
 
-    def _product(self, bias: Tensor | None, folded: bool) -> IntegerProduct:
-        assert self.packed is not None and self.input is not None and self.layout.product is not None
-        codes, grid = self.packed.centered(), self.input.grid
-        scale = self.packed.qparams()[0].expand(len(codes))
-        if self.norm is not None and folded != self.holds_gain:
-            scale = scale * self.norm.gain if folded else (scale / self.norm.gain).nan_to_num(0, 0, 0)
-        if self.norm is not None and folded:
-            bias = fold_bias(bias, self.norm.gain, self.norm.shift)
-            scale = scale * (self.norm.gain != 0)  # training cannot round the bias of a channel without gain
+        If the op `exchanges_codes`, they are int8 with a positive scale for each channel, and int32 in steps
+        of that scale times the input's. Otherwise the codes are as trained and the bias is float; what the
+        scales cannot take of BatchNorm's gain is left in `fold.factor`.
+        """
+        return self._deployed(self.layout.read_bias(layer), folded)
+
+    def _deployed(self, bias: Tensor | None, folded: bool) -> tuple[QuantizedTensor, Tensor | None]:
+        assert self.packed is not None
+        weight, fold = self.packed.unpacked(), self.fold
+        bias = fold.bias(bias) if fold and folded else bias
+        if not self.exchanges_codes:
+            if fold and fold.factor(folded, weight.scale_format) is None:
+                weight = replace(weight, scale=fold.convert(weight.scale, folded))
+            return weight, bias
+        assert self.input is not None
+        codes, input_scale = weight.centered(), self.input.grid.scale
+        scale = weight.scale.expand(len(codes))
+        if fold:
+            scale = fold.convert(scale, folded)
+            # Training cannot round the bias of a channel without gain.
+            scale = scale * (fold.gain != 0) if folded else scale
         bias = torch.zeros_like(scale) if bias is None else bias.detach().float()
         # A nearly dead channel's bias would overflow int32, so it gets a coarser scale and smaller codes.
-        coarse = torch.maximum(scale.abs(), bias.abs() / grid.scale / BIAS_LIMIT).clamp(min=MIN_SCALE)
+        coarse = torch.maximum(scale.abs(), bias.abs() / input_scale / BIAS_LIMIT).clamp(min=MIN_SCALE)
         if not torch.equal(coarse, scale):
-            codes = (codes * (scale / coarse).view(-1, *[1] * (codes.ndim - 1))).round_().to(torch.int8)
-        steps = (bias / (grid.scale * coarse)).round().clamp(-BIAS_LIMIT, BIAS_LIMIT)
-        return IntegerProduct(self.layout.product, codes, coarse, steps.int(), grid)
+            codes = (codes * along(scale / coarse, codes)).round_().to(torch.int8)
+        steps = (bias / (input_scale * coarse)).round().clamp(-BIAS_LIMIT, BIAS_LIMIT)
+        return QuantizedTensor(codes, coarse, None, get_format("int8"), Tiling(0)), steps.int()
 
-    def kernel(self, layer: Any) -> tuple[str, bool]:
+    def kernel(self, layer: nn.Module) -> tuple[str, bool]:
         """Name what computes this product, and say whether it multiplies integers."""
         if self.exchanges_codes:
             assert self.packed is not None and self.input is not None
@@ -160,26 +180,26 @@ class IntegerOp(Frozen):
             return linear.name, linear.integer
         return "float" if self.packed is None else UnpackingLinear.name, False
 
-    def _in_float(self, layer: Any, x: Tensor) -> Tensor:
+    def _in_float(self, layer: nn.Module, x: Tensor) -> Tensor:
         """The product for every input that does not arrive as static uint8 codes."""
+        if self.exchanges_codes:
+            message = f"Integer kernels run on the CPU; on {x.device.type} the model computes in float."
+            warnings.warn(message, stacklevel=1)
+        elif (linear := self._linear(layer)) is not None:
+            return linear(x, self.layout.read_bias(layer))
+        return self._simulated(layer, x)
+
+    def _simulated(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """The product by float ops on the values of the codes, which any device or tracer can follow."""
         assert self.layout.product is not None
         bias = self.layout.read_bias(layer)
         if self.exchanges_codes:
-            bias = self._off_cpu_bias(bias, x)
-        elif (linear := self._linear(layer)) is not None:
-            return linear(x, bias)
+            assert self.packed is not None and self.input is not None
+            step = self.input.qparams(x)[0] * self.packed.qparams()[0]
+            bias = rounded_bias(bias, step, self.fold, self.dtype)
         return self.layout.product(self.quantize_input(x), self.weight(layer), bias)
 
-    def _off_cpu_bias(self, bias: Tensor | None, x: Tensor) -> Tensor | None:
-        assert self.packed is not None and self.input is not None
-        warnings.warn(
-            f"Integer kernels run on the CPU; on {x.device.type} the model computes in float.", stacklevel=2
-        )
-        affine = None if self.norm is None else (self.norm.gain, self.norm.shift)
-        step = self.input.qparams(x)[0] * self.packed.qparams()[0]
-        return rounded_bias(bias, step, affine, self.holds_gain, self.dtype)
-
-    def _kernel_cache(self, layer: Any) -> KernelCache:
+    def _kernel_cache(self, layer: nn.Module) -> KernelCache:
         """What holds the packed kernels. It is new if a tensor that they were packed from has changed."""
         name, bias = self.layout.bias, None
         if name is not None and self.exchanges_codes:  # other products read the bias at each call
@@ -195,12 +215,9 @@ class IntegerOp(Frozen):
             cache = self.cache["kernels"] = KernelCache(tensors, length, self.layout.read_bias(layer))
         return cache
 
-    def _linear(self, layer: Any) -> UnpackingLinear | None:
-        if (
-            not isinstance(self.layout.product, products.Linear)
-            or (packed := self.packed) is None
-            or self.holds_gain
-        ):
+    def _linear(self, layer: nn.Module) -> UnpackingLinear | None:
+        packed = self.packed
+        if packed is None or not isinstance(self.layout.product, products.Linear) or gain_in_codes(self):
             return None
         derived = self._kernel_cache(layer).derived
         if "linear" not in derived:
@@ -208,13 +225,10 @@ class IntegerOp(Frozen):
         return derived["linear"]
 
     def _pack(self, bias: Tensor | None, folded: bool, output: Grid | None, shape: tuple[int, ...]) -> Kernel:
-        return kernels.select_kernel(
-            self.engine, self._product(bias, folded), output and Grid(*output[:2]), shape
-        )
-
-    def _gain(self, ndim: int) -> Tensor:
-        assert self.norm is not None
-        return self.norm.gain.view(-1, *[1] * (ndim - 1))
+        weight, steps = self._deployed(bias, folded)
+        assert self.layout.product is not None and self.input is not None and steps is not None
+        product = IntegerProduct(self.layout.product, weight.codes, weight.scale, steps, self.input.grid)
+        return kernels.select_kernel(self.engine, product, output and Grid(*output[:2]), shape)
 
     def _expect(self, geometry: Geometry) -> tuple[Grid, Geometry]:
         """The grid that such an input must be on, and the output's layout."""

@@ -153,7 +153,7 @@ def _rearrange(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return x
     on_floats = _later(func, args, kwargs)
     # Kernels leave codes channels-last, where `view` fails though it works on the float model's tensor.
-    on_codes = partial(_reshaped, outcome.geometries[0].shape) if func is Tensor.view else on_floats
+    on_codes = partial(torch.reshape, shape=outcome.geometries[0].shape) if func is Tensor.view else on_floats
 
     def part(index: int, geometry: Geometry) -> IntegerTensor:
         def take(apply: Any, tensor: Tensor) -> Tensor:
@@ -166,10 +166,6 @@ def _rearrange(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
     parts = tuple(part(index, geometry) for index, geometry in enumerate(outcome.geometries))
     return parts if outcome.is_tuple else parts[0]
-
-
-def _reshaped(shape: tuple[int, ...], x: Tensor) -> Tensor:
-    return x.reshape(shape)
 
 
 def _index(func: Any, args: Args, kwargs: Kwargs) -> Any:

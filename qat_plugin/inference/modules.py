@@ -17,6 +17,7 @@ from qat_plugin.inference.values import Codes, Computed, LayerOutput
 from qat_plugin.model.flow.op_kinds import is_in_place
 from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.interception import is_transformed, untraced
+from qat_plugin.numerics.tensor import along
 from qat_plugin.numerics.tiling import Tiling
 
 
@@ -43,8 +44,7 @@ class FoldedNorm(Frozen):
         return x
 
     def normalize(self, x: Tensor) -> Tensor:
-        channels = (-1, *[1] * (x.ndim - 2))
-        return x * self.gain.view(channels).to(x.dtype) + self.shift.view(channels).to(x.dtype)
+        return x * along(self.gain, x, 1).to(x.dtype) + along(self.shift, x, 1).to(x.dtype)
 
 
 class UnpackedWeight(IntegerTensor):
@@ -145,3 +145,5 @@ class OutputQuantizer:
         grid = self._last[1]
         codes = Codes(value_of(output).codes(grid), grid, self.engine)
         return hand_on(IntegerTensor.of(codes, strides.after_quantizer(geometry_of(output))))
+
+    on_output = __call__

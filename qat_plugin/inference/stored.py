@@ -16,7 +16,8 @@ from qat_plugin.numerics.fake_quant.plain import fake_quantize
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.interception import is_transformed, untraced
 from qat_plugin.numerics.packing import pack, packed_size, unpack
-from qat_plugin.numerics.scales import decode_scale, encode_scale, qparams_from_range
+from qat_plugin.numerics.scales import SCALE_FORMATS, decode_scale, encode_scale, qparams_from_range
+from qat_plugin.numerics.tensor import QuantizedTensor
 
 
 class Frozen(nn.Module):
@@ -71,15 +72,15 @@ class PackedWeight(Frozen):
         """The shape of each tensor that stores such a weight."""
         fmt, scales = get_format(spec.format), weight_tiling(spec).scale_shape(tiled_shape(shape, spec))
         shapes = {"codes": (packed_size(fmt, math.prod(shape)),), "scale": tuple(scales)}
-        if spec.scale_format == "e4m3":
+        if SCALE_FORMATS[spec.scale_format].two_level:
             shapes["tensor_scale"] = ()
         if spec.has_zero_point:
             shapes["zero_point"] = (packed_size(fmt, math.prod(scales)),)
         return shapes
 
-    def unpacked(self) -> Tensor:
-        """The codes, one for each element, in the weight's `tiled_shape`."""
-        return unpack(self.codes, self.format, tiled_shape(self.shape, self.spec))
+    def unpacked(self) -> QuantizedTensor:
+        codes = unpack(self.codes, self.format, tiled_shape(self.shape, self.spec))
+        return QuantizedTensor(codes, *self.qparams(), self.format, self.tiling, self.spec.scale_format)
 
     @untraced()
     def qparams(self) -> Qparams:
@@ -89,14 +90,8 @@ class PackedWeight(Frozen):
 
     @untraced()
     def real(self) -> Tensor:
-        return dequantize(self.unpacked(), *self.qparams(), self.tiling).view(self.shape)
-
-    def centered(self) -> Tensor:
-        """The codes less their zero point, as int8. Each row must have a single one."""
-        codes, zero_point = self.unpacked().to(torch.int8), self.qparams()[1]
-        if zero_point is None:
-            return codes
-        return codes - zero_point.to(torch.int8).view(-1, *[1] * (codes.ndim - 1))
+        weight = self.unpacked()
+        return dequantize(weight.codes, weight.scale, weight.zero_point, self.tiling).view(self.shape)
 
     def chunks(self, size: int) -> Iterator[tuple[slice, Tensor]]:
         """A matrix in float, as runs of rows with about `size` weights each."""
@@ -147,8 +142,11 @@ class FrozenQuantizer(Frozen):
     def qparams(self, x: Tensor) -> Qparams:
         if not self.dynamic:
             return self.get_buffer("scale"), self._buffers.get("zero_point")
-        options = {"symmetric": self.spec.symmetric, "scale_format": self.spec.scale_format}
-        return qparams_from_range(*self.tiling.min_max(x), self.format, **options)  # type: ignore[arg-type]
+        return self.from_range(*self.tiling.min_max(x))
+
+    def from_range(self, low: Tensor, high: Tensor) -> Qparams:
+        symmetric, scale_format = self.spec.symmetric, self.spec.scale_format
+        return qparams_from_range(low, high, self.format, symmetric=symmetric, scale_format=scale_format)
 
     def forward(self, x: Tensor) -> Tensor:
         return fake_quantize(x, *self.qparams(x), self.format, self.tiling)

@@ -7,13 +7,14 @@ waits until it is asked: for `codes(grid)` by a quantizer, or for `real()` by an
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat_plugin.inference import kernels
 from qat_plugin.inference.deferred import Deferred
-from qat_plugin.inference.kernels.interface import Grid
+from qat_plugin.inference.kernel_cache import KernelCache
+from qat_plugin.inference.kernels.interface import Grid, Shape
 
 
 class Value(Protocol):
@@ -56,11 +57,21 @@ class Codes(NamedTuple):
         return kernels.dequantize(self.tensor.get(), self.grid)
 
 
+class KernelSource(Protocol):
+    """What a waiting product needs of its `IntegerOp`."""
+
+    engine: str
+
+    def folds(self, norm: nn.Module, ndim: int, cache: KernelCache) -> bool: ...
+
+    def kernel_for(self, cache: KernelCache, shape: Shape, folded: bool, output: Grid | None) -> Callable: ...
+
+
 class LayerOutput(NamedTuple):
     """A layer's product, not yet computed, with or without its BatchNorm."""
 
-    op: Any
-    cache: Any  # the weight op's, when the layer was called
+    op: KernelSource
+    cache: KernelCache  # the weight op's, when the layer was called
     input: Deferred
     input_shape: tuple[int, ...]
     folded: bool

@@ -17,6 +17,7 @@ from qat_plugin.lightning.reading import Checkpoint, phase_of
 from qat_plugin.model import batchnorm, tree
 from qat_plugin.model.hooks import training_only
 from qat_plugin.training import snapshot, snapshot_checks
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.placement import set_output
 from qat_plugin.training.snapshot import KEY
 
@@ -114,8 +115,8 @@ def _move_to_successors(model: nn.Module, before: Mapping[str, nn.Module]) -> No
         if (attached := tree.attachment(old)) is not None:
             vars(tree.attach(new)).update(vars(attached))
             set_output(new, attached.output)
-    for _, _, op in tree.weight_ops(model, with_copies=True):
-        op.norm = successors.get(op.norm, op.norm)
+    for _, _, op in tree.weight_ops(model, FakeQuantOp, with_copies=True):
+        op.norm = op.norm and successors.get(op.norm, op.norm)
 
 
 def call_own(module: nn.Module, name: str, checkpoint: Checkpoint) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from qat_plugin.model import tree
 from qat_plugin.model.sharding import whole
+from qat_plugin.model.weight_op import WeightOp
+from qat_plugin.numerics.tensor import along
 
 # Half of int32's range, which leaves the other half to the sum of products.
 BIAS_LIMIT = 2**30
@@ -34,26 +37,48 @@ def norm_affine(norm: nn.Module, param_dtype: torch.dtype | None = None) -> tupl
     return gain, -mean * gain if beta is None else beta - mean * gain
 
 
-def fold_bias(bias: Tensor | None, gain: Tensor, shift: Tensor) -> Tensor:
-    return shift if bias is None else bias.detach().float() * gain + shift
+def gain_in_codes(op: WeightOp) -> bool:
+    """One scale for all channels cannot take BatchNorm's gains afterwards, so its codes train with them."""
+    return op.norm is not None and op.scheme.weight is not None and op.scheme.weight.granularity == "tensor"
 
 
-def rounded_bias(
-    bias: Tensor | None,
-    step: Tensor,
-    affine: tuple[Tensor, Tensor] | None,
-    holds_gain: bool,
-    dtype: torch.dtype,
-) -> Tensor | None:
-    """Move a layer's bias so that, with BatchNorm's `affine` folded in, it is a whole number of int32 steps.
+class Fold(NamedTuple):
+    """A BatchNorm as part of the layer before it: `gain * output + shift`, for each output channel."""
 
-    `step` is the input's scale times the weight's; `holds_gain` says that the latter has the gain in it.
-    """
-    if affine is None:
+    gain: Tensor
+    shift: Tensor
+    in_codes: bool  # the weight's codes were rounded with the gain in them
+
+    def times_gain(self, x: Tensor) -> Tensor:
+        return x * along(self.gain, x)
+
+    def convert(self, x: Tensor, folded: bool) -> Tensor:
+        """From the values or scales of the codes to those of the layer, with BatchNorm or without."""
+        if folded == self.in_codes:
+            return x
+        return self.times_gain(x) if folded else (x / along(self.gain, x)).nan_to_num(0, 0, 0)
+
+    def factor(self, folded: bool, scale_format: str) -> Tensor | None:
+        """What each channel of a deployed float product's weight still lacks. Only float32 scales take it."""
+        if folded == self.in_codes or (folded and scale_format == "float32"):
+            return None
+        return self.gain if folded else self.gain.reciprocal().nan_to_num(0, 0, 0)
+
+    def without_gain(self, rounded: Tensor, weight: Tensor) -> Tensor:
+        """Undo `times_gain` in training. A channel with gamma 0 keeps `weight`, or gamma gets no gradient."""
+        gain = along(self.gain, weight)
+        return torch.where(gain == 0, weight, (rounded / gain.where(gain != 0, 1)).to(weight.dtype))
+
+    def bias(self, bias: Tensor | None) -> Tensor:
+        return self.shift if bias is None else bias.detach().float() * self.gain + self.shift
+
+
+def rounded_bias(bias: Tensor | None, step: Tensor, fold: Fold | None, dtype: torch.dtype) -> Tensor | None:
+    """Move a layer's bias so that, folded, it is in whole steps: the input's scale times the weight's."""
+    if fold is None:
         return None if bias is None else bias + _rounding(bias.detach().float(), step).to(bias.dtype)
-    gain, shift = affine
-    change = _rounding(fold_bias(bias, gain, shift), step if holds_gain else step * gain.abs())
-    change = torch.where(gain == 0, 0, change / gain).to(dtype)
+    change = _rounding(fold.bias(bias), step if fold.in_codes else step * fold.gain.abs())
+    change = torch.where(fold.gain == 0, 0, change / fold.gain).to(dtype)
     return change if bias is None else bias + change
 
 

@@ -1,9 +1,9 @@
 """What the plugin hangs on a model's modules, and finding it again."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar, cast, overload
 
 from torch import nn
 
@@ -11,9 +11,13 @@ from qat_plugin import lightning_internals
 from qat_plugin.config.rules import lineage
 from qat_plugin.config.specs import Scheme
 from qat_plugin.model.state import ModelState
+from qat_plugin.model.weight_op import OutputPoint, WeightOp
 
 # Children that torch.compile, checkpoint_wrapper and Fabric put between a module and its name.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", lightning_internals.FABRIC_CHILD)
+
+Op = TypeVar("Op", bound=WeightOp)
+_Found = Iterator[tuple[str, nn.Module, Op]]
 
 
 @dataclass(eq=False)
@@ -23,13 +27,17 @@ class Attachment:
     state: ModelState | None = None  # None once converted
     root: bool = False  # this is the module that was prepared
     engine: str | None = None  # set once converted
-    ops: dict[str, Any] = field(default_factory=dict)  # a layer's weights, by their layouts' keys
-    output: Any = None  # the quantizer on the module's output
+    ops: dict[str, WeightOp] = field(default_factory=dict)  # a layer's weights, by their layouts' keys
+    output: OutputPoint | None = None
     scheme: Scheme | None = None  # what was asked for this layer
     float_reason: str | None = None
     excluded: bool = False  # a rule keeps this module and its output in float
     shapes: dict[str, tuple[int, ...]] | None = None  # of a prepared layer's weights, by attribute
     float_output: bool = False  # a rule keeps its output in float, and all that only flows into it
+
+    def ops_as(self, kind: Callable[..., Op]) -> dict[str, Op]:
+        """`ops`, for a caller that knows whether the model is prepared or converted."""
+        return cast(dict[str, Op], self.ops)
 
 
 def attachment(module: nn.Module) -> Attachment | None:
@@ -48,8 +56,12 @@ def attachments(
             yield name, module, attached
 
 
-def weight_ops(model: nn.Module, *, with_copies: bool = False) -> Iterator[tuple[str, nn.Module, Any]]:
-    """Yield the name, layer and weight op of every quantized weight."""
+@overload
+def weight_ops(model: nn.Module, *, with_copies: bool = ...) -> _Found[WeightOp]: ...
+@overload
+def weight_ops(model: nn.Module, kind: type[Op], *, with_copies: bool = ...) -> _Found[Op]: ...
+def weight_ops(model: nn.Module, kind: object = None, *, with_copies: bool = False) -> _Found[WeightOp]:
+    """Yield the name, layer and op of every quantized weight. `kind` is the class that the caller expects."""
     for name, layer, attached in attachments(model, with_copies=with_copies):
         for key, op in attached.ops.items():
             yield op_name(name, key), layer, op

@@ -1,11 +1,11 @@
 """What a layer may ask of each of its weights, whether the model trains, runs in integers or is traced."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
 
-from qat_plugin.config.specs import Scheme
+from qat_plugin.config.specs import QuantSpec, Scheme
 from qat_plugin.model.layout import WeightLayout
 
 T = TypeVar("T")
@@ -18,6 +18,10 @@ class WeightOp(Protocol):
     name: str
     layout: WeightLayout
     scheme: Scheme
+
+    @property
+    def norm(self) -> nn.Module | None:
+        """The BatchNorm that is folded into this weight when it is deployed."""
 
     def __call__(self, layer: nn.Module, x: Tensor) -> Tensor:
         """The whole product, bias included. Only for a layout that has a `product`."""
@@ -33,3 +37,20 @@ class WeightOp(Protocol):
 
     def run(self, compute: Callable[[], T], x: object) -> T:
         """Call the layer's own code for the product with `x`, so that a recorder sees it as one op."""
+
+
+class PreparedOp(WeightOp, Protocol):
+    """A weight op that reads its layer's float weight at each call: a `FakeQuantOp`."""
+
+    shape: tuple[int, ...]  # [out, in, ...]
+
+    def follow_resize(self, layer: nn.Module) -> None: ...
+
+
+class OutputPoint(Protocol):
+    """What quantizes a module's output: a `QuantizationPoint`, or an `OutputQuantizer` once converted."""
+
+    @property
+    def spec(self) -> QuantSpec: ...
+
+    def on_output(self, module: nn.Module, args: Any, output: Any) -> Any: ...

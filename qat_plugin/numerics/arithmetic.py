@@ -79,7 +79,7 @@ def bound_(codes: Tensor, fmt: Format, saturate: bool) -> Tensor:
 
 def float_spacing(x: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
     """The gap between the two floats of `mantissa_bits` around each element; constant beyond the limits."""
-    if torch.jit.is_tracing():  # which cannot view a float as its bits
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():  # few graphs can view a float as its bits
         size = x.abs().clamp(smallest_normal, min(largest, 2.0**127))
         power = 2.0 ** size.log2().round()  # the one below or the one above, however inexact the logarithm
         return torch.where(power > size, power / 2, power) * 2.0**-mantissa_bits

@@ -1,5 +1,7 @@
 """From a range to a scale and a zero point, and the formats that scales are stored in."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,16 +10,24 @@ from qat_plugin.numerics.formats import Format
 
 MIN_SCALE = 2.0**-60  # A bias is scaled by a product of two scales, which must still be a normal float32.
 
-# Mantissa bits, smallest normal number and largest number.
-_GRIDS = {
-    "float32": (23, 2.0**-126, torch.finfo(torch.float32).max),
-    "float16": (10, 2.0**-14, torch.finfo(torch.float16).max),
-    "bfloat16": (7, 2.0**-126, torch.finfo(torch.bfloat16).max),
-    "e8m0": (0, 2.0**-126, 2.0**127),
-    "e4m3": (3, 2.0**-6, 448.0),
+
+class ScaleFormat(NamedTuple):
+    dtype: torch.dtype  # whose positive values a scale can take
+    mantissa_bits: int
+    two_level: bool = False  # all of a tensor's scales are multiplied by one more, so each depends on all
+
+    @property
+    def storage(self) -> torch.dtype:
+        return torch.uint8 if self.dtype.itemsize == 1 else self.dtype
+
+
+SCALE_FORMATS = {
+    "float32": ScaleFormat(torch.float32, 23),
+    "float16": ScaleFormat(torch.float16, 10),
+    "bfloat16": ScaleFormat(torch.bfloat16, 7),
+    "e8m0": ScaleFormat(torch.float8_e8m0fnu, 0),
+    "e4m3": ScaleFormat(torch.float8_e4m3fn, 3, two_level=True),
 }
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-SCALE_FORMATS = tuple(_GRIDS)
 
 
 def qparams_from_range(
@@ -51,46 +61,38 @@ def round_scale(scale: Tensor, scale_format: str) -> Tensor:
 
     It rounds up, so that a scale which covered a range still does.
     """
-    _check(scale_format)
+    fmt = _named(scale_format)
     rounded = scale.detach().float().nan_to_num().clamp_(min=MIN_SCALE)
-    if scale_format == "e4m3":
+    if fmt.two_level:
         tensor_scale = _tensor_scale(rounded)
-        rounded = _round_up(rounded.clamp_(max=2.0**127) / tensor_scale, "e4m3") * tensor_scale
-    elif scale_format != "float32":
-        rounded = _round_up(rounded, scale_format)
+        rounded = _round_up(rounded.clamp_(max=2.0**127) / tensor_scale, fmt) * tensor_scale
+    elif fmt.dtype != torch.float32:
+        rounded = _round_up(rounded, fmt)
     return rounded + (scale - scale.detach()).float() if scale.requires_grad else rounded
 
 
 def encode_scale(scale: Tensor, scale_format: str) -> dict[str, Tensor]:
     """The compact tensors that store a result of `round_scale`."""
-    _check(scale_format)
-    scale = scale.detach().float().contiguous()
-    if scale_format == "e8m0":
-        return {"scale": (scale.view(torch.int32) >> 23).to(torch.uint8)}
-    if scale_format == "e4m3":
-        tensor_scale = _tensor_scale(scale)
-        blocks = (scale / tensor_scale).to(torch.float8_e4m3fn)
-        return {"scale": blocks.view(torch.uint8), "tensor_scale": tensor_scale}
-    return {"scale": scale.to(_DTYPES[scale_format], copy=True)}
+    fmt, scale = _named(scale_format), scale.detach().float().contiguous()
+    outer = {"tensor_scale": _tensor_scale(scale)} if fmt.two_level else {}
+    return {"scale": (scale / outer.get("tensor_scale", 1)).to(fmt.dtype).view(fmt.storage), **outer}
 
 
 def decode_scale(parts: dict[str, Tensor], scale_format: str) -> Tensor:
     """The float32 scale that `encode_scale` was given."""
-    _check(scale_format)
-    stored, dtype = parts["scale"], _DTYPES.get(scale_format, torch.uint8)
-    if stored.dtype != dtype:
-        raise ValueError(f"Scales in {scale_format} are stored as {dtype}, but these are {stored.dtype}.")
-    if scale_format == "e8m0":
-        return stored.view(torch.float8_e8m0fnu).float()
-    if scale_format == "e4m3":
-        return stored.view(torch.float8_e4m3fn).float() * parts["tensor_scale"]
-    return stored.float()
+    fmt, stored = _named(scale_format), parts["scale"]
+    if stored.dtype != fmt.storage:
+        raise ValueError(
+            f"Scales in {scale_format} are stored as {fmt.storage}, but these are {stored.dtype}."
+        )
+    scale = (stored if stored.dtype == fmt.dtype else stored.view(fmt.dtype)).float()
+    return scale * parts["tensor_scale"] if fmt.two_level else scale
 
 
-def _round_up(scale: Tensor, scale_format: str) -> Tensor:
-    mantissa_bits, smallest_normal, largest = _GRIDS[scale_format]
-    step = float_spacing(scale, mantissa_bits, smallest_normal, largest)
-    return (scale / step).ceil_().clamp_(min=1).mul_(step).clamp_(max=largest)
+def _round_up(scale: Tensor, fmt: ScaleFormat) -> Tensor:
+    limits = torch.finfo(fmt.dtype)
+    step = float_spacing(scale, fmt.mantissa_bits, limits.smallest_normal, limits.max)
+    return (scale / step).ceil_().clamp_(min=1).mul_(step).clamp_(max=limits.max)
 
 
 def _tensor_scale(scale: Tensor) -> Tensor:
@@ -99,10 +101,11 @@ def _tensor_scale(scale: Tensor) -> Tensor:
     Rounding up cannot leave that interval, so the rounded scales give the same answer. Any subset of
     them gives a smaller power of two or the same, under which they are still exact.
     """
-    largest = scale.amax() if scale.numel() else scale.new_ones(())
-    return _round_up(largest, "e8m0") / 256
+    largest = scale.max() if scale.numel() else scale.new_ones(())
+    return _round_up(largest, SCALE_FORMATS["e8m0"]) / 256
 
 
-def _check(scale_format: str) -> None:
-    if scale_format not in SCALE_FORMATS:
+def _named(scale_format: str) -> ScaleFormat:
+    if not isinstance(scale_format, str) or scale_format not in SCALE_FORMATS:
         raise ValueError(f"Unknown scale format {scale_format!r}. Use one of {', '.join(SCALE_FORMATS)}.")
+    return SCALE_FORMATS[scale_format]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.rules import lineage
+from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
 from qat_plugin.model.calls import Call, aside
 from qat_plugin.numerics.channels import worst_channel
@@ -22,6 +23,7 @@ from qat_plugin.report.report import Report
 from qat_plugin.report.scores import ClassAxes
 from qat_plugin.report.summary import coverage, describe_format, describe_input
 from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import Quantizer
 
 # Every other scheme's next step is float.
@@ -62,7 +64,7 @@ def make_report(
             gaps.append(f"{what}: {(str(error).strip() or repr(error)).splitlines()[0]}")
 
     with measuring("weights"), aside(prepared):
-        for _, layer, op in tree.weight_ops(prepared):
+        for _, layer, op in tree.weight_ops(prepared, FakeQuantOp):
             if op.weight_quantizer is not None:
                 error_stats[op.weight_quantizer] = weight_stats(layer, op)
     with measuring("activations, agreement and the layers that hurt most"):
@@ -95,12 +97,12 @@ def make_report(
 
     layers = []
     deployed = {
-        name: (layer, integer) for name, layer, integer in tree.weight_ops(converted)
+        name: (layer, integer) for name, layer, integer in tree.weight_ops(converted, IntegerOp)
     }  # and any copies'
-    for name, _, op in tree.weight_ops(prepared):
+    for name, _, op in tree.weight_ops(prepared, FakeQuantOp):
         layer, integer = deployed[name]
         weight = describe(describe_format(op.weight_quantizer), op.weight_quantizer)
-        input = describe(describe_input(op), op.input and op.input.quantizer)
+        input = describe(describe_input(op), op.input.quantizer if op.input else None)
         kernel, is_integer = "unknown", False
         with measuring(f"the kernel of {name}"):
             kernel, is_integer = integer.kernel(layer)
@@ -118,7 +120,7 @@ def make_report(
         outputs={
             name: describe(describe_format(it.output.quantizer), it.output.quantizer)
             for name, _, it in tree.attachments(prepared)
-            if it.output is not None
+            if isinstance(it.output, QuantizationPoint)
         },
         phases=history.phases,
         coverage=coverage(prepared),
@@ -168,7 +170,7 @@ def _shortlist(replay: Replay, error_stats: dict[Quantizer, ErrorStats], gaps: l
 
 def _own_quantizers(attached: tree.Attachment) -> list[Quantizer]:
     """Without an input's that only repeats an earlier output's, since no rule on this layer changes that."""
-    ops: list[FakeQuantOp] = list(attached.ops.values())
+    ops = attached.ops_as(FakeQuantOp).values()
     inputs = [op.input.quantizer for op in ops if op.input and not op.input.follows]
     return [*inputs, *(op.weight_quantizer for op in ops if op.weight_quantizer)]
 
@@ -178,7 +180,8 @@ def _culprits(replay: Replay, shortlist: list[str], error: float) -> tuple[Culpr
     culprits = []
     for name in shortlist:
         # A rule on an attention layer covers its out_proj too.
-        ops = [op for inner, it in attached.items() if name in lineage(inner) for op in it.ops.values()]
+        inside = (it for inner, it in attached.items() if name in lineage(inner))
+        ops = [op for it in inside for op in it.ops_as(FakeQuantOp).values()]
         if (removed := error - replay.error_without(ops)) > _LEAST_SHARE * error:
             rule = f"Rule({glob.escape(name)!r}, {_WIDER.get(attached[name].scheme)!r})"
             culprits.append(Culprit(name, removed / error, rule))

@@ -45,7 +45,7 @@ class Replay:
         if not sample:
             raise ValueError("this fit ran no training batch through the model")
         self.model = model
-        work = sum(op.multiply_adds for *_, op in tree.weight_ops(model))
+        work = sum(op.multiply_adds for *_, op in tree.weight_ops(model, FakeQuantOp))
         work += sum(tree.state_of(model).progress.float_products.values())
         smaller = [_cut(call, _MULTIPLY_ADDS_A_PASS / max(work, 1)) for call in sample]
         # The integer model is deployed without autocast. But a model may need it, or need its whole batch.

@@ -46,14 +46,14 @@ class Coverage:
 
 def coverage(model: nn.Module) -> Coverage:
     state = tree.state_of(model)
-    ops = [(layer, op) for _, layer, op in tree.weight_ops(model) if op.weight_quantizer]
+    ops = [(layer, op) for _, layer, op in tree.weight_ops(model, FakeQuantOp) if op.weight_quantizer]
     # A tied weight counts once.
     sizes = {
         (id(layer._parameters.get(op.layout.weight, op)), op.layout.rows): math.prod(op.shape)
         for layer, op in ops
     }
     quantized = sum(op.multiply_adds for _, op in ops)
-    total = sum(op.multiply_adds for *_, op in tree.weight_ops(model)) + sum(
+    total = sum(op.multiply_adds for *_, op in tree.weight_ops(model, FakeQuantOp)) + sum(
         state.progress.float_products.values()
     )
     reasons = {name: it.float_reason for name, _, it in tree.attachments(model) if it.float_reason}
@@ -82,7 +82,7 @@ def _float_copies(model: nn.Module) -> dict[str, str]:
 
 def _unfolded_norms(model: nn.Module) -> dict[str, str]:
     """Why each BatchNorm that conversion keeps is not folded, unless a rule asked for that."""
-    folded = {op.norm for *_, op in tree.weight_ops(model)}
+    folded = {op.norm for *_, op in tree.weight_ops(model, FakeQuantOp)}
     reasons = {}
     for name, module in tree.own_modules(model).items():
         # By name, since the frozen ones of torchvision and timm have no common base.
@@ -105,10 +105,10 @@ def describe_plan(model: nn.Module) -> str:
     names = tree.names_of(model)
     rows = []
     for name, layer, attached in tree.attachments(model):
-        for key, op in attached.ops.items():
+        for key, op in attached.ops_as(FakeQuantOp).items():
             formats = describe_format(op.weight_quantizer), describe_input(op)
             rows.append([tree.op_name(name, key) or "(model)", *formats, _notes(layer, op, names)])
-        if attached.output is not None:
+        if isinstance(attached.output, QuantizationPoint):
             rows.append([name or "(model)", "", "", _describe_output(name, attached.output)])
     heading = f"Quantization plan for the engine {state.target.engine}"
     lines = [

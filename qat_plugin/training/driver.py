@@ -13,6 +13,7 @@ from qat_plugin.config.schedule import NEVER, Phase, Time, Timeline
 from qat_plugin.model import batchnorm, sharding, tree
 from qat_plugin.model.calls import CallCatcher
 from qat_plugin.model.flow.record import Recorder, recording
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host
 from qat_plugin.training.quantizers.learned import ScaleOptimizer
 from qat_plugin.training.quantizers.ranges import Ranges
@@ -189,7 +190,7 @@ class Driver:
         for quantizer in ranges.quantizers:
             quantizer.move(self.host.device)
         casts = sharding.param_dtypes(self.model)
-        for _, layer, op in tree.weight_ops(self.model):
+        for _, layer, op in tree.weight_ops(self.model, FakeQuantOp):
             op.note_casts(layer, casts)
         state.switch(quantize=False)
         if state.progress.phase < Phase.BN_FROZEN <= phase:

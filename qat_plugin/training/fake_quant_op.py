@@ -11,7 +11,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from qat_plugin.config.qparams import Fixed
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets import exchanges_codes
-from qat_plugin.model.batchnorm import norm_affine, rounded_bias
+from qat_plugin.model.batchnorm import Fold, gain_in_codes, norm_affine, rounded_bias
 from qat_plugin.model.layout import Qparams, WeightLayout, rows_of, tiled_shape, weight_tiling
 from qat_plugin.model.sharding import whole
 from qat_plugin.model.state import ModelState
@@ -20,6 +20,7 @@ from qat_plugin.numerics.fake_quant import cpu
 from qat_plugin.numerics.fake_quant.cpu import Compact, Fused
 from qat_plugin.numerics.fake_quant.saving import saving_compactly
 from qat_plugin.numerics.products import Conv
+from qat_plugin.numerics.scales import SCALE_FORMATS
 from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
 
@@ -27,7 +28,7 @@ _CHUNK = 2**20
 
 
 class FakeQuantOp:
-    """Computes in float what its converted twin, `IntegerOp`, computes in integers."""
+    """Computes in float what its converted form, `IntegerOp`, computes in integers."""
 
     # What FSDP cast the "weight" and its "norm" to in training. Codes are always taken from such casts.
     param_dtypes: Mapping[str, torch.dtype] = {}
@@ -82,8 +83,10 @@ class FakeQuantOp:
             return layer.look_up(indices, layer.read_weight(self.layout))
         weight, flat = self._read_as_trained(layer), indices.reshape(-1)
         rows = layer.look_up(flat, weight)
-        rows_decide = quantizer.spec.granularity != "tensor" and quantizer.spec.scale_format != "e4m3"
-        if quantizer.scale is None and rows_decide:
+        coupled = (
+            quantizer.spec.granularity == "tensor" or SCALE_FORMATS[quantizer.spec.scale_format].two_level
+        )
+        if quantizer.scale is None and not coupled:
             rows = quantizer(rows)
         else:
             rows = quantizer.apply(rows, *rows_of(quantizer.qparams(weight), flat)).result
@@ -91,9 +94,19 @@ class FakeQuantOp:
 
     def weight_source(self, layer: Any) -> Tensor:
         """What the weight quantizer is given, for use outside forward."""
-        return self._tiled(
-            self._folded(self.layout.standardize(whole(self._read_as_trained(layer).detach())))
-        )
+        weight, fold = self.layout.standardize(whole(self._read_as_trained(layer).detach())), self._fold()
+        return self._tiled(weight if fold is None else fold.times_gain(weight))
+
+    def follow_resize(self, layer: nn.Module) -> None:
+        """More or fewer output channels are fine, as long as nothing is held for each of them."""
+        shape, scale = self.layout.shape(layer), self.weight_quantizer and self.weight_quantizer.scale
+        held = self.layout.rows or self.norm or (isinstance(scale, Tensor) and scale.ndim)
+        if held or shape[1:] != self.shape[1:]:
+            raise ValueError(
+                f"The weight of {self.name!r} was resized after prepare, and its quantizers are for the "
+                f"shape {self.shape}. Replace weights and call resize_token_embeddings before prepare or fit."
+            )
+        self.shape = shape
 
     def note_casts(self, layer: nn.Module, casts: Mapping[nn.Module | None, torch.dtype | None]) -> None:
         """Note what FSDP2 casts the weight and its BatchNorm to. An adapter's base holds the weight."""
@@ -116,12 +129,6 @@ class FakeQuantOp:
     def scale_shape(self) -> tuple[int, ...]:
         assert self.scheme.weight is not None
         return weight_tiling(self.scheme.weight).scale_shape(tiled_shape(self.shape, self.scheme.weight))
-
-    @property
-    def trains_folded(self) -> bool:
-        """One scale for all channels cannot take BatchNorm's gains afterwards, so the codes hold them."""
-        spec = self.scheme.weight
-        return self.norm is not None and spec is not None and spec.granularity == "tensor"
 
     def _product(self, layer: Any, x: Tensor) -> Tensor:
         assert self.layout.product is not None
@@ -163,16 +170,12 @@ class FakeQuantOp:
     def _weight(self, layer: Any) -> tuple[Tensor, Qparams | None]:
         if self.weight_quantizer is None or not self.state.mode.quantize:
             return self.layout.standardize(layer.read_weight(self.layout)), None
-        weight = self.layout.standardize(self._read_as_trained(layer))
-        source = self._tiled(self._folded(weight))
+        weight, fold = self.layout.standardize(self._read_as_trained(layer)), self._fold()
+        source = self._tiled(weight if fold is None else fold.times_gain(weight))
         result, qparams = self.weight_quantizer.quantize(source)
         if result.ndim != weight.ndim:
             result = result.reshape(weight.shape)
-        if self.trains_folded:
-            gain = self._gain(weight)
-            # A channel with gamma 0 keeps its float weight, or gamma would get no gradient.
-            result = torch.where(gain == 0, weight, (result / gain.where(gain != 0, 1)).to(weight.dtype))
-        return result, qparams
+        return result if fold is None else fold.without_gain(result, weight), qparams
 
     def _read_as_trained(self, layer: Any) -> Tensor:
         weight, dtype = layer.read_weight(self.layout), self.param_dtypes.get("weight")
@@ -191,16 +194,14 @@ class FakeQuantOp:
         if quantizer.scale is None or (bias is None if norm is None else norm.training):
             return bias
         step = quantizer.qparams(weight_scale)[0].detach() * weight_scale
-        return rounded_bias(
-            bias, step, None if norm is None else norm_affine(norm), self.trains_folded, dtype
-        )
+        fold = None if norm is None else Fold(*norm_affine(norm), gain_in_codes(self))
+        return rounded_bias(bias, step, fold, dtype)
 
-    def _folded(self, weight: Tensor) -> Tensor:
-        return weight * self._gain(weight) if self.trains_folded else weight
-
-    def _gain(self, weight: Tensor) -> Tensor:
-        assert self.norm is not None
-        return norm_affine(self.norm, self.param_dtypes.get("norm"))[0].view(-1, *[1] * (weight.ndim - 1))
+    def _fold(self) -> Fold | None:
+        """The BatchNorm that the weight is rounded with, if there is one."""
+        if self.norm is None or not gain_in_codes(self):
+            return None
+        return Fold(*norm_affine(self.norm, self.param_dtypes.get("norm")), in_codes=True)
 
     def _tiled(self, weight: Tensor) -> Tensor:
         assert self.scheme.weight is not None

@@ -68,7 +68,7 @@ def _swap(name: str, layer: nn.Module, scheme: Scheme, state: ModelState) -> Non
 def _share_tied_quantizers(model: nn.Module) -> None:
     """Give the layers that read one weight one quantizer, so that they stay tied and are stored once."""
     tied: dict[object, list[FakeQuantOp]] = {}
-    for _, layer, op in tree.weight_ops(model):
+    for _, layer, op in tree.weight_ops(model, FakeQuantOp):
         layout, spec = op.layout, op.scheme.weight
         parameter = layer._parameters.get(layout.weight)
         # A single scale may have to cover BatchNorm's gains, which differ from layer to layer.

@@ -11,7 +11,9 @@ from qat_plugin.model.flow.plan import ModelFacts, OpFacts, make_plan
 from qat_plugin.model.flow.record import Record
 from qat_plugin.model.flow.unreached import frozen_and_unreached
 from qat_plugin.model.state import ModelState
+from qat_plugin.model.weight_op import OutputPoint
 from qat_plugin.numerics import products
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.install import leave_float
 from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
@@ -22,7 +24,7 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
     state = tree.state_of(model)
     modules = tree.named_modules(model)
     used_outside = {name: reader for record in records for name, reader in record.used_outside.items()}
-    before = {name: layer for name, layer, _ in tree.weight_ops(model)}
+    before = {name: layer for name, layer, _ in tree.weight_ops(model, FakeQuantOp)}
     for name, layer in before.items():
         if name in used_outside:
             reader = repr(used_outside[name]) if used_outside[name] else "the model"
@@ -32,7 +34,7 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
 
     plan = make_plan(records, _facts(model, state))
     multiply_adds = sum((record.multiply_adds for record in records), Counter[str]())
-    for name, _, op in tree.weight_ops(model):
+    for name, _, op in tree.weight_ops(model, FakeQuantOp):
         op.norm = modules[plan.folds[name]] if name in plan.folds else None
         op.activation, op.feeds_codes = plan.activations.get(name), name in plan.feeds_codes
         op.multiply_adds = multiply_adds[name]
@@ -67,7 +69,7 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
         )
 
 
-def set_output(module: nn.Module, point: QuantizationPoint | None) -> None:
+def set_output(module: nn.Module, point: OutputPoint | None) -> None:
     """Put a quantizer on a module's output, in place of any that was there."""
     for key, hook in list(module._forward_hooks.items()):
         if isinstance(getattr(hook, "__self__", None), QuantizationPoint):
@@ -79,10 +81,10 @@ def set_output(module: nn.Module, point: QuantizationPoint | None) -> None:
 
 def points(model: nn.Module) -> Iterator[tuple[str, QuantizationPoint]]:
     for name, _, attached in tree.attachments(model):
-        for key, op in attached.ops.items():
+        for key, op in attached.ops_as(FakeQuantOp).items():
             if op.input is not None:
                 yield f"{tree.op_name(name, key)}:input", op.input
-        if attached.output is not None:
+        if isinstance(attached.output, QuantizationPoint):
             yield f"{name}:output", attached.output
 
 
@@ -95,7 +97,7 @@ def _facts(model: nn.Module, state: ModelState) -> ModelFacts:
                 exchanges_codes=op.exchanges_codes,
                 is_conv=isinstance(op.layout.product, products.Conv | products.ConvTranspose),
             )
-            for name, _, op in tree.weight_ops(model)
+            for name, _, op in tree.weight_ops(model, FakeQuantOp)
         },
         excluded=frozenset(name for name, _, attached in tree.attachments(model) if attached.excluded).union(
             tree.named_modules(model).keys() - tree.own_modules(model).keys()

@@ -20,6 +20,7 @@ from qat_plugin.config.targets import target_of
 from qat_plugin.model import tree
 from qat_plugin.model.hooks import training_only
 from qat_plugin.model.state import Mode, ModelState, Progress
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.install import Choice, install, leave_float
 from qat_plugin.training.placement import points, set_output
 from qat_plugin.training.quantizers.points import QuantizationPoint
@@ -39,7 +40,9 @@ def take(model: nn.Module) -> Snapshot:
     for name, point in points(model):
         owners.setdefault(point.quantizer, name)
     quantizers = {name: quantizer for quantizer, name in owners.items()} | {
-        f"{name}:weight": op.weight_quantizer for name, _, op in tree.weight_ops(model) if op.weight_quantizer
+        f"{name}:weight": op.weight_quantizer
+        for name, _, op in tree.weight_ops(model, FakeQuantOp)
+        if op.weight_quantizer
     }
     copies = {
         name: {**take(copy), "quantize": tree.state_of(copy).mode.quantize}
@@ -70,7 +73,7 @@ def take(model: nn.Module) -> Snapshot:
         "units": {
             name: {
                 "shape": list(op.shape),
-                "norm": names.get(op.norm),
+                "norm": op.norm and names.get(op.norm),
                 "fused": op.activation,
                 "feeds_codes": op.feeds_codes,
                 "multiply_adds": op.multiply_adds,
@@ -80,7 +83,7 @@ def take(model: nn.Module) -> Snapshot:
                     else {}
                 ),
             }
-            for name, _, op in tree.weight_ops(model)
+            for name, _, op in tree.weight_ops(model, FakeQuantOp)
         },
         "sites": {
             name: {"quantizer": owners[point.quantizer], "follows": point.follows, "bounds": point.bounds}
@@ -186,7 +189,7 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
             shared[owner], entry["follows"], None if bounds is None else (bounds[0], bounds[1])
         )
 
-    for name, layer, op in list(tree.weight_ops(model)):
+    for name, layer, op in list(tree.weight_ops(model, FakeQuantOp)):
         if name not in snapshot["units"]:  # `check_fits` allows that of some registered weights
             del tree.attach(layer).ops[op.layout.key]
             continue
@@ -200,7 +203,7 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
         )
         if op.weight_quantizer is not None:
             _load_quantizer(op.weight_quantizer, snapshot["quantizers"][f"{name}:weight"], op.scale_shape)
-        if op.input is not None:
+        if op.input is not None and op.layout.input_axis is not None:
             op.input = point(f"{name}:input", op.layout.input_axis, op.shape[1] * op.layout.groups)
     for name in snapshot["sites"]:
         if name.endswith(":output"):

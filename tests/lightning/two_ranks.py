@@ -239,7 +239,9 @@ class InBfloat16(Classifier):
 
 
 def weight_codes(converted):
-    return {f"{name}:weight": op.packed.unpacked().float() for name, _, op in tree.weight_ops(converted)}
+    return {
+        f"{name}:weight": op.packed.unpacked().codes.float() for name, _, op in tree.weight_ops(converted)
+    }
 
 
 def fsdp2_in_bfloat16(folder):

@@ -1,5 +1,6 @@
 """Replacing placeholders by QuantizeLinear, DequantizeLinear and tensors in their true types."""
 
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -7,7 +8,7 @@ import torch
 
 from qat_plugin.export.onnx.editing import Editor, data_type
 from qat_plugin.export.traced.placeholders import DOMAIN, Placeholders, Static, Stored, Tiled, container
-from qat_plugin.numerics.scales import encode_scale
+from qat_plugin.numerics.scales import SCALE_FORMATS, encode_scale
 from qat_plugin.numerics.tiling import Tiling
 
 Operands = tuple[ir.Value, ir.Value, ir.Value | None]  # codes, scale and zero point
@@ -29,7 +30,7 @@ def lower(model: ir.Model, placeholders: Placeholders) -> None:
             if index not in stored:
                 tensor = placeholders[index]()
                 # Only what describes the codes is kept: unpacked, they are up to four times their size.
-                stored[index] = _store(editor, tensor), tensor._replace(codes=torch.empty(0))
+                stored[index] = _store(editor, tensor), replace(tensor, codes=torch.empty(0))
             operands, tensor = stored[index]
             if node.op_type == "Rows":
                 operands = _rows(editor, operands, tensor)
@@ -102,11 +103,11 @@ def _store(editor: Editor, tensor: Stored) -> Operands:
     if zero_point is None and not tensor.tiling.block_size:  # some runtimes fuse only if it is given
         zero_point = torch.zeros_like(tensor.scale)
     return (
-        editor.constant(tensor.codes, tensor.container, tensor.name),
+        editor.constant(tensor.codes, tensor.format.name, tensor.name),
         _scale(editor, tensor),
         None
         if zero_point is None
-        else editor.constant(zero_point, tensor.container, f"{tensor.name}_zero_point"),
+        else editor.constant(zero_point, tensor.format.name, f"{tensor.name}_zero_point"),
     )
 
 
@@ -116,8 +117,8 @@ def _scale(editor: Editor, tensor: Stored) -> ir.Value:
     if kind == "float32":
         return editor.constant(tensor.scale, name=name)
     parts = encode_scale(tensor.scale, kind)
-    if kind == "e4m3":
-        blocks = editor.constant(parts["scale"].view(torch.float8_e4m3fn), "float8e4m3fn", name)
+    if (fmt := SCALE_FORMATS[kind]).two_level:
+        blocks = editor.constant(parts["scale"].view(fmt.dtype), "float8e4m3fn", name)
         return editor.op(
             "DequantizeLinear", blocks, editor.constant(parts["tensor_scale"], name=f"{name}_scale")
         )

@@ -2,19 +2,21 @@
 
 import onnx
 import onnx_ir as ir
+import torch
 from torch import nn
 
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.export.onnx.editing import Editor
 from qat_plugin.export.traced.placeholders import container
 from qat_plugin.model import tree
+from qat_plugin.numerics.scales import SCALE_FORMATS
 
 OLDEST = 13  # the first with per-channel scales
 EXPORTER_OLDEST, EXPORTER_NEWEST = 18, 25  # what torch's exporter writes by itself
 
 # The opset that brought each type, by its name or else its width.
 _FLOATS, _INTEGERS = {8: 19, 6: 28, 4: 23}, {16: 21, 8: OLDEST, 4: 21, 2: 25}
-_WEIGHT_SCALES = {"e4m3": 19, "e8m0": 24}
+_WEIGHT_SCALES = {torch.float8_e4m3fn: 19, torch.float8_e8m0fnu: 24}
 _BLOCKS = 21
 
 
@@ -25,7 +27,8 @@ def choose_opset(model: nn.Module, wanted: int | None) -> int:
             needs.append((_needed(attached.output.spec), f"the {attached.output.spec} output of {name!r}"))
         for op in attached.ops.values():
             if (spec := op.scheme.weight) is not None:
-                scales = OLDEST if op.exchanges_codes else _WEIGHT_SCALES.get(spec.scale_format, OLDEST)
+                dtype = SCALE_FORMATS[spec.scale_format].dtype
+                scales = OLDEST if op.exchanges_codes else _WEIGHT_SCALES.get(dtype, OLDEST)
                 needs.append((max(_needed(spec), scales), f"the {spec} weight of {name!r}"))
             if (spec := op.scheme.activation) is not None:
                 needs.append((_needed(spec), f"the {spec} input of {name!r}"))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.export.traced.placeholders import Placeholders, Static, Tiled, container, placeholder
 from qat_plugin.inference.stored import FrozenQuantizer
-from qat_plugin.numerics.scales import _GRIDS, qparams_from_range
 from qat_plugin.numerics.tiling import WHOLE, Tiling
 
 
@@ -42,20 +41,9 @@ class TracedTiled:
         return placeholder("Tiled", self.index, [x, scale, zero_point], x.shape)
 
     def _dynamic_qparams(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        spec = self.quantizer.spec
         # The exporter has no translation for `amin` over all axes.
         low, high = (x.min(), x.max()) if self.tiling.axis is None else self.tiling.min_max(x)
-        scale, zero_point = qparams_from_range(low, high, spec.codes, symmetric=spec.symmetric)
-        if spec.scale_format == "e4m3":
-            tensor_scale = _round_up(scale.max(), "e8m0") / 256
-            scale = _round_up(scale / tensor_scale, "e4m3") * tensor_scale
-        elif spec.scale_format != "float32":
-            scale = _round_up(scale, spec.scale_format)
-        if not spec.symmetric and spec.scale_format != "float32":
-            zero_point = (
-                (spec.codes.min - low.clamp(max=0) / scale).round().clamp(spec.codes.min, spec.codes.max)
-            )
-        return scale, zero_point
+        return self.quantizer.from_range(low, high)
 
 
 def traced_input(
@@ -67,12 +55,3 @@ def traced_input(
     return TracedStatic(
         placeholders, quantizer.spec, float(scale), 0 if zero_point is None else float(zero_point)
     )
-
-
-def _round_up(scale: Tensor, scale_format: str) -> Tensor:
-    """Round as `round_scale` does. That reads the exponent's bits, which most opsets cannot."""
-    mantissa_bits, smallest_normal, largest = _GRIDS[scale_format]
-    # The logarithm is inexact, so take the nearest power of two, and step down if it is too large.
-    power = torch.exp2(scale.log2().round())
-    step = torch.where(power > scale, power / 2, power).clamp(smallest_normal, largest) / 2**mantissa_bits
-    return ((scale / step).ceil().clamp(min=1) * step).clamp(max=largest)

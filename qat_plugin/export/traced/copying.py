@@ -39,5 +39,5 @@ def reference_copy(model: nn.Module) -> nn.Module:
         if isinstance(forward := vars(module).get("forward"), Detour):
             forward.remove()
         for part in filter(None, (*attached.ops.values(), attached.output)):
-            part.engine = "reference"
+            vars(part)["engine"] = "reference"
     return result

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qat_plugin.numerics.formats import Format, get_format
+from qat_plugin.numerics.tensor import QuantizedTensor
 from qat_plugin.numerics.tiling import Tiling
 
 DOMAIN = "qat_plugin"
@@ -32,28 +33,12 @@ class Tiled(NamedTuple):
     tiling: Tiling
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stored(QuantizedTensor):
     """A weight or a bias in codes. Marked as `Stored()`, or as `Rows(indices)` to read some of its rows."""
 
     name: str
-    container: str  # ONNX's type in lower case
-    codes: Tensor
-    scale: Tensor
-    zero_point: Tensor | None
-    tiling: Tiling
-    scale_format: str = "float32"
     widen: bool = False  # cast to int8 in the graph
-
-    def transposed(self) -> "Stored":
-        """With its first two axes swapped."""
-        axis, block_size = self.tiling.axis, self.tiling.block_size
-        scale, zero_point = self.scale, self.zero_point
-        if block_size:
-            scale, zero_point = scale.T, None if zero_point is None else zero_point.T
-        tiling = Tiling(None if axis is None else 1 - axis, block_size)
-        return self._replace(
-            codes=self.codes.transpose(0, 1), scale=scale, zero_point=zero_point, tiling=tiling
-        )
 
 
 @dataclass

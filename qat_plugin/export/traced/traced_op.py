@@ -14,20 +14,22 @@ from qat_plugin.export.traced.placeholders import Placeholders, Stored, placehol
 from qat_plugin.inference import strides
 from qat_plugin.inference.assemble import child_name
 from qat_plugin.inference.integer_op import IntegerOp
+from qat_plugin.inference.modules import OutputQuantizer
 from qat_plugin.model import tree
-from qat_plugin.model.batchnorm import fold_bias
+from qat_plugin.model.batchnorm import Fold, gain_in_codes
 from qat_plugin.model.layout import tiled_shape
 from qat_plugin.numerics import products
+from qat_plugin.numerics.tensor import along
 
 
 def make_traceable(model: nn.Module, placeholders: Placeholders) -> None:
     """Make a converted model traceable, in place. It can no longer run."""
     for _, module, attached in list(tree.attachments(model)):
-        for key, op in attached.ops.items():
+        for key, op in attached.ops_as(IntegerOp).items():
             del module._modules[child_name(key)]  # or the exporter would replace its buffers by fakes
             attached.ops[key] = TracedOp(op, module, placeholders)
         for handle, hook in module._forward_hooks.items():
-            if hook is attached.output:
+            if isinstance(hook, OutputQuantizer):
                 twin = TracedStatic(placeholders, hook.spec, *hook.qparams(module).tolist())
                 module._forward_hooks[handle] = partial(_quantize_output, twin)
 
@@ -49,6 +51,7 @@ class TracedOp:
         self.op, self.layout, self.packed, self.dtype = op, op.layout, op.packed, torch.float32
         self.shape = self.layout.shape(layer) if op.packed is None else tuple(op.packed.shape)
         self.input = op.input and traced_input(placeholders, op.input, self.shape[1] * self.layout.groups)
+        self.name, self.scheme, self.norm, self.fold = op.name, op.scheme, op.norm, op.fold
         self.last: tuple[Tensor, int, Callable[[], Tensor]] | None = None
         if op.packed is None:
             return
@@ -64,7 +67,7 @@ class TracedOp:
         def add(make: Callable[[], Stored]) -> int:
             return placeholders.add(lambda: make().transposed() if self.swapped else make())
 
-        self.plain = placeholders.add(partial(weights.packed_weight, op))
+        self.plain = placeholders.add(partial(weights.packed_weight, op, layer))
         self.weights, self.biases = {}, {}
         for folded in (False, True):
             if op.exchanges_codes:
@@ -72,9 +75,9 @@ class TracedOp:
                 self.weights[folded] = add(lambda parts=parts: parts()[0])  # type: ignore[misc]
                 self.biases[folded] = placeholders.add(lambda parts=parts: parts()[1])  # type: ignore[misc]
             else:
-                self.weights[folded] = add(partial(weights.packed_weight, op, folded))
+                self.weights[folded] = add(partial(weights.packed_weight, op, layer, folded))
         if op.norm is not None:
-            self.gain, self.shift = op.norm.gain.clone(), op.norm.shift.clone()
+            self.fold = Fold(op.norm.gain.clone(), op.norm.shift.clone(), gain_in_codes(op))
             self.folds = not op.exchanges_codes or op.folds(op.norm, 1 - (self.layout.input_axis or 0))
             op.norm.normalize = partial(self._normalize, op.norm.normalize)  # type: ignore[method-assign]
 
@@ -125,7 +128,7 @@ class TracedOp:
                 bias = placeholder("Stored", self.biases[folded], [], shape[:1])
         else:
             weight = self._regained(weight, folded, axis=int(self.swapped))
-            bias = fold_bias(bias, self.gain, self.shift) if folded else bias
+            bias = self.fold.bias(bias) if self.fold and folded else bias
         if self.op.channels_last:
             weight = weight.clone(memory_format=strides.weight_format(weight.ndim, True))
         if isinstance(product, products.Linear) and self.swapped:
@@ -153,7 +156,6 @@ class TracedOp:
 
     def _regained(self, weight: Tensor, folded: bool, axis: int) -> Tensor:
         """Put BatchNorm's gain in or take it out, where the stored scales could not."""
-        if folded == self.op.holds_gain or (folded and weights.scales_take_gain(self.op)):
-            return weight
-        gain = self.gain if folded else self.gain.reciprocal().nan_to_num(0, 0, 0)
-        return weight * gain.view(-1, *[1] * (weight.ndim - 1 - axis))
+        assert self.packed is not None
+        factor = None if self.fold is None else self.fold.factor(folded, self.packed.spec.scale_format)
+        return weight if factor is None else weight * along(factor, weight, axis)

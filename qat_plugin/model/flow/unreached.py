@@ -11,6 +11,7 @@ from torch import nn
 from qat_plugin.config.rules import lineage
 from qat_plugin.model import tree
 from qat_plugin.model.flow.record import Record
+from qat_plugin.model.weight_op import PreparedOp
 
 
 def frozen_and_unreached(model: nn.Module, records: Sequence[Record]) -> list[nn.Module]:
@@ -19,7 +20,7 @@ def frozen_and_unreached(model: nn.Module, records: Sequence[Record]) -> list[nn
         return []  # being frozen then sets no layer apart
     ran = {node.name for record in records for node in record.nodes if node.kind == "layer"}
     ran.update(name for record in records for name in +record.calls)
-    layers = {name: (layer, it.ops) for name, layer, it in tree.attachments(model) if it.ops}
+    layers = {name: (layer, it.ops_as(PreparedOp)) for name, layer, it in tree.attachments(model) if it.ops}
     roles = _roles(model, {name: tuple(op.shape for op in it[1].values()) for name, it in layers.items()})
     reached: set[object] = set()
     for name, (layer, ops) in layers.items():

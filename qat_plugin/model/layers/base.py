@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from qat_plugin.model.layout import WeightLayout
 from qat_plugin.model.tree import Attachment
+from qat_plugin.model.weight_op import PreparedOp
 
 
 class Layer(nn.Module):
@@ -40,20 +41,9 @@ class Layer(nn.Module):
     def read_weight(self, layout: WeightLayout) -> Tensor:
         weight, shapes = getattr(self, layout.weight), self._qat.shapes
         if shapes is not None and not torch.jit.is_tracing() and weight.shape != shapes[layout.weight]:
-            self._follow_resize(layout)
+            self._qat.ops_as(PreparedOp)[layout.key].follow_resize(self)
             shapes[layout.weight] = tuple(weight.shape)
         return weight
-
-    def _follow_resize(self, layout: WeightLayout) -> None:
-        """More or fewer output channels are fine, as long as nothing is held for each of them."""
-        op, shape = self._qat.ops[layout.key], layout.shape(self)
-        scale = op.weight_quantizer and op.weight_quantizer.scale
-        if layout.rows or op.norm or shape[1:] != op.shape[1:] or (scale is not None and scale.ndim):
-            raise ValueError(
-                f"The weight of {op.name!r} was resized after prepare, and its quantizers are for the "
-                f"shape {op.shape}. Replace weights and call resize_token_embeddings before prepare or fit."
-            )
-        op.shape = shape
 
     def deployed_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Take out of a converted layer's attributes any other hold that they have on its float weights."""

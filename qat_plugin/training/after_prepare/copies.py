@@ -14,6 +14,7 @@ from qat_plugin.model.sharding import is_sharded
 from qat_plugin.model.state import ModelState
 from qat_plugin.training import snapshot
 from qat_plugin.training.after_prepare.copy_search import Match, find_copies, weights_of
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.quantizers.quantizer import Quantizer
 from qat_plugin.training.quantizers.ranges import Ranges
 from qat_plugin.training.transitions import start_quantizing
@@ -109,7 +110,7 @@ class _Follower:
             return
         own = self._own = tree.state_of(copy)
         if own is self._state:
-            for *_, op in tree.weight_ops(copy):
+            for *_, op in tree.weight_ops(copy, FakeQuantOp):
                 op.multiply_adds = 0  # it has no share in the recorded step
         else:
             own.copy_depth = max(own.copy_depth, self._state.copy_depth + 1)

@@ -14,6 +14,7 @@ from qat_plugin.model import tree
 from qat_plugin.model.layers import kind_of
 from qat_plugin.model.layers.base import float_class
 from qat_plugin.model.sharding import is_sharded
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 
 _AVERAGE_WORDS = {"ema", "swa", "avg", "average", "averaged", "averaging"}
 _DEPTH, _ITEMS = 4, 32  # a search must not wander through a data set
@@ -128,7 +129,7 @@ def _is_settled(module: nn.Module) -> bool:
 
 
 def _is_called(module: nn.Module) -> bool:
-    return any(op.multiply_adds for *_, op in tree.weight_ops(module))
+    return any(op.multiply_adds for *_, op in tree.weight_ops(module, FakeQuantOp))
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:

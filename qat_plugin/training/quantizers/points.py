@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from qat_plugin.config.specs import QuantSpec
 from qat_plugin.model.hooks import training_only
 from qat_plugin.numerics.fake_quant.cpu import Fused
 from qat_plugin.numerics.fake_quant.saving import outer_hooks
@@ -26,6 +27,10 @@ class QuantizationPoint:
     follows: bool = False
     # A clamp comes next, such as a functional ReLU, so codes are spent on its range only.
     bounds: tuple[float, float] | None = None
+
+    @property
+    def spec(self) -> QuantSpec:
+        return self.quantizer.spec
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.run(x).result

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from qat_plugin.config.qparams import Fixed
 from qat_plugin.model import tree
+from qat_plugin.model.batchnorm import gain_in_codes
 from qat_plugin.model.flow.signals import Span
 from qat_plugin.model.tree import evaluating
+from qat_plugin.numerics.scales import SCALE_FORMATS
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Reduce
 from qat_plugin.training.placement import points
 from qat_plugin.training.quantizers.observers import estimate_range, merge_range
@@ -25,12 +28,13 @@ class Ranges:
     def __init__(self, model: nn.Module, reduce_max: Reduce | None = None) -> None:
         self.state = tree.state_of(model)
         self.activations = list(dict.fromkeys(point.quantizer for _, point in points(model)))
-        self.weights = [(layer, op) for _, layer, op in tree.weight_ops(model) if op.weight_quantizer]
+        ops = tree.weight_ops(model, FakeQuantOp)
+        self.weights = [(layer, op, op.weight_quantizer) for _, layer, op in ops if op.weight_quantizer]
         self._reduce_max = reduce_max
 
     @property
     def quantizers(self) -> list[Quantizer]:
-        return [*self.activations, *dict.fromkeys(op.weight_quantizer for _, op in self.weights)]
+        return [*self.activations, *dict.fromkeys(quantizer for *_, quantizer in self.weights)]
 
     @torch.no_grad()
     def commit(self) -> None:
@@ -38,7 +42,7 @@ class Ranges:
         state = self.state
         groups: dict[object, list[ActivationQuantizer]] = {}
         for quantizer in (q for q in self.activations if q.gathers):
-            alone = quantizer.seen.ndim > 1 or quantizer.spec.scale_format == "e4m3"
+            alone = quantizer.seen.ndim > 1 or SCALE_FORMATS[quantizer.spec.scale_format].two_level
             groups.setdefault(quantizer if alone else (quantizer.spec, quantizer.seen.device), []).append(
                 quantizer
             )
@@ -73,8 +77,7 @@ class Ranges:
         self._hold_weights(lambda quantizer: quantizer.scale is None)
 
     def thaw_weights(self) -> None:
-        for _, op in self.weights:
-            quantizer = op.weight_quantizer
+        for *_, quantizer in self.weights:
             held = quantizer.searches or quantizer.learned or quantizer.pinned
             if not (held or isinstance(quantizer.spec.qparams, Fixed)):
                 quantizer.scale = quantizer.zero_point = None
@@ -123,12 +126,12 @@ class Ranges:
 
     @torch.no_grad()
     def _hold_weights(self, wanted: Callable[[Quantizer], bool]) -> None:
-        for layer, op in self.weights:
-            if wanted(quantizer := op.weight_quantizer) and not quantizer.pinned:
+        for layer, op, quantizer in self.weights:
+            if wanted(quantizer) and not quantizer.pinned:
                 with evaluating(layer):
                     source = op.weight_source(layer)
                 low, high = estimate_range(source, quantizer.spec, quantizer.codes, quantizer.tiling)
-                if op.trains_folded and self._reduce_max is not None:  # BatchNorm differs between ranks
+                if gain_in_codes(op) and self._reduce_max is not None:  # BatchNorm differs between ranks
                     self._reduce_max(ends := torch.stack([-low, high]))
                     low, high = -ends[0], ends[1]
                 quantizer.hold_for_weight(low, high)

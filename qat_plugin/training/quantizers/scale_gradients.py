@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from qat_plugin.config.rules import lineage
 from qat_plugin.model import sharding, tree
 from qat_plugin.training.fake_quant_op import FakeQuantOp
+from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import Quantizer
 
 
@@ -110,15 +111,15 @@ def _owners(model: nn.Module) -> dict[Quantizer, list[list[Tensor]]]:
     latest: dict[str, list[Tensor]] = {}  # of the last layer so far in each module
     outputs = []
     for name, module, attached in tree.attachments(model):
-        for op in attached.ops.values():
+        for op in attached.ops_as(FakeQuantOp).values():
             parameters = _parameters_of(module, op)
-            for quantizer in (op.weight_quantizer, op.input and op.input.quantizer):
+            for quantizer in (op.weight_quantizer, op.input.quantizer if op.input else None):
                 if quantizer is not None:
                     owners[quantizer].append(parameters)
             for outer in lineage(name):
                 inside[outer] += parameters
                 latest[outer] = parameters
-        if attached.output is not None:
+        if isinstance(attached.output, QuantizationPoint):
             outputs.append((name, attached.output.quantizer, dict(latest)))
     for name, quantizer, before in outputs:
         # A norm or an activation goes with the layer before it, in the nearest module that has any.

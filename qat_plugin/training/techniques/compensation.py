@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
 from qat_plugin.model import tree
+from qat_plugin.model.batchnorm import gain_in_codes
 from qat_plugin.model.calls import eagerly
 from qat_plugin.model.flow.record import Record
 from qat_plugin.numerics import products
@@ -93,7 +94,9 @@ class Compensation(Technique):
         frozen = 0
         skipped: dict[str, list[str]] = defaultdict(list)
         linears = [
-            it for it in tree.weight_ops(self._model) if isinstance(it[2].layout.product, products.Linear)
+            it
+            for it in tree.weight_ops(self._model, FakeQuantOp)
+            if isinstance(it[2].layout.product, products.Linear)
         ]
         for name, layer, op in linears:
             if (quantizer := op.weight_quantizer) is None or quantizer in done:
@@ -126,7 +129,7 @@ class Compensation(Technique):
 def _obstacle(op: FakeQuantOp, readers: list[tuple[Any, str]] | None) -> str | None:
     if op.weight_quantizer is not None and op.weight_quantizer.pinned:
         return "that was done before"
-    if readers is None or op.trains_folded:
+    if readers is None or gain_in_codes(op):
         return "the weight is computed from others"
     for module, name in readers:
         ops = getattr(tree.attachment(module), "ops", {}).values()

@@ -62,7 +62,7 @@ def equalize(
     """Equalize wherever that is exact, and say what was done and skipped. `run` calls the model."""
     links, skipped = find_links(model, records)
     modules = tree.named_modules(model)
-    weights = {name: _Weight(layer, op) for name, layer, op in tree.weight_ops(model)}
+    weights = {name: _Weight(layer, op) for name, layer, op in tree.weight_ops(model, FakeQuantOp)}
     uses = Counter(parameter for module in model.modules() for parameter in module._parameters.values())
     into_linears = {
         link.source

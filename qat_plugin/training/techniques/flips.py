@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qat_plugin.model import tree
 from qat_plugin.model.tree import evaluating
 from qat_plugin.numerics.arithmetic import quantize
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 
 WINDOW = 8  # steps
 _SAMPLED_WEIGHTS = 4096
@@ -22,7 +23,7 @@ class FlipTracker:
 
     @torch.no_grad()
     def note(self) -> None:
-        for name, layer, op in tree.weight_ops(self._model):
+        for name, layer, op in tree.weight_ops(self._model, FakeQuantOp):
             if (quantizer := op.weight_quantizer) is None or quantizer.codes.bits > 4:
                 continue
             with evaluating(layer):

@@ -27,7 +27,7 @@ class Link(NamedTuple):
 
 def find_links(model: nn.Module, records: Sequence[Record]) -> tuple[list[Link], dict[str, str]]:
     """Return the links, and for each layer that reads none, the reason."""
-    ops = {name: op for name, _, op in tree.weight_ops(model)}
+    ops = {name: op for name, _, op in tree.weight_ops(model, FakeQuantOp)}
     finder = _Finder(Graph(records, ops), ops, tree.named_modules(model))
     found = {name: finder.link_into(name) for name in ops}
     links = dict.fromkeys(link for link in found.values() if isinstance(link, Link))

@@ -17,6 +17,7 @@ from qat_plugin.config.values import as_number
 from qat_plugin.model import tree
 from qat_plugin.model.calls import aside, main_output
 from qat_plugin.training.calibrate import call
+from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.prepare import prepare
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
@@ -98,7 +99,9 @@ def _frontier(spent: np.ndarray, total: np.ndarray, spare: int) -> np.ndarray:
 
 def _measure(probe: nn.Module, batches: list[Any]) -> dict[str, tuple[int, float]]:
     """By layer, its count of weights and the squared change in the output when it alone is quantized."""
-    layers = {name: list(it.ops.values()) for name, _, it in tree.attachments(probe) if it.ops}
+    layers = {
+        name: list(it.ops_as(FakeQuantOp).values()) for name, _, it in tree.attachments(probe) if it.ops
+    }
     quantizers = {op: op.weight_quantizer for ops in layers.values() for op in ops}
     results = {}
     with aside(probe):

@@ -1,0 +1,48 @@
+"""A tensor as codes, with all that is needed to read them."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from qat_plugin.numerics.formats import Format
+from qat_plugin.numerics.tiling import Tiling
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """Stands for `(codes - zero_point) * scale`, tile by tile.
+
+    `codes` has one code of `format` for each element, unpacked. `scale` is float32, holds only values of
+    `scale_format`, and has the shape `tiling.scale_shape(codes.shape)`, as has `zero_point`; None is zero.
+    A weight is [out, in, ...], or [out, all the rest] if it is in blocks.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    format: Format
+    tiling: Tiling
+    scale_format: str = "float32"
+
+    def centered(self) -> Tensor:
+        """The codes less their zero point, as int8. Each row must have a single one."""
+        codes, zero_point = self.codes.to(torch.int8), self.zero_point
+        return codes if zero_point is None else codes - along(zero_point.to(torch.int8), codes)
+
+    def transposed(self) -> Self:
+        """With its first two axes swapped."""
+        axis, block_size = self.tiling.axis, self.tiling.block_size
+        scale, zero_point = self.scale, self.zero_point
+        if block_size:
+            scale, zero_point = scale.T, None if zero_point is None else zero_point.T
+        tiling = Tiling(None if axis is None else 1 - axis, block_size)
+        return replace(
+            self, codes=self.codes.transpose(0, 1), scale=scale, zero_point=zero_point, tiling=tiling
+        )
+
+
+def along(values: Tensor, x: Tensor, axis: int = 0) -> Tensor:
+    """One value for each index of an axis of `x`, in a shape that broadcasts against it."""
+    return values.view(-1, *[1] * (x.ndim - 1 - axis))
