@@ -8,6 +8,7 @@ from torch import nn
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.export.onnx.editing import Editor
 from qat_plugin.export.traced.placeholders import container
+from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
 from qat_plugin.numerics.scales import SCALE_FORMATS
 
@@ -25,7 +26,7 @@ def choose_opset(model: nn.Module, wanted: int | None) -> int:
     for name, _, attached in tree.attachments(model):
         if attached.output is not None:
             needs.append((_needed(attached.output.spec), f"the {attached.output.spec} output of {name!r}"))
-        for op in attached.ops.values():
+        for op in attached.ops_as(IntegerOp).values():
             if (spec := op.scheme.weight) is not None:
                 dtype = SCALE_FORMATS[spec.scale_format].dtype
                 scales = OLDEST if op.exchanges_codes else _WEIGHT_SCALES.get(dtype, OLDEST)
