@@ -32,7 +32,7 @@ def wrap(model: nn.Module) -> None:
     """Reroute every module that holds a quantized layer."""
     modules, holders = tree.named_modules(model), set[str]()
     for name, _, attached in tree.attachments(model):
-        for op in attached.ops.values():
+        for op in attached.ops_as(IntegerOp).values():
             op.runtime = "onnxruntime"
             holders.update(lineage(name))
     for module in (modules[name] for name in holders):

@@ -36,7 +36,7 @@ def assemble(model: nn.Module, parts: Parts) -> nn.Module:
     tree.attach(result).engine = parts.target.engine
     for name, ops in parts.ops.items():
         attached = tree.attach(modules[name])
-        attached.ops, attached.engine = ops, parts.target.engine
+        attached.ops, attached.engine = dict(ops), parts.target.engine
         for key, op in ops.items():
             modules[name].add_module(child_name(key), op)
             op.channels_last = strides.is_channels_last(sources[name]._parameters.get(op.layout.weight))

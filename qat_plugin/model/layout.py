@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.numerics.fake_quant.backend import Qparams
 from qat_plugin.numerics.products import Product, swap_channels
 from qat_plugin.numerics.tiling import WHOLE, Tiling
-
-Qparams = tuple[Tensor, Tensor | None]  # a scale, and a zero point if there is one
 
 
 @dataclass(frozen=True)
