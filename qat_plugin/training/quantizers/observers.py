@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qat_plugin.config.qparams import EMA, MSE, MinMax, Percentile, QParams, observer_of
+from qat_plugin.config.qparams import EMA, MinMax, Percentile, QParams, Searched, observer_of
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.formats import Format
@@ -22,7 +22,7 @@ def estimate_range(x: Tensor, spec: QuantSpec, codes: Format, tiling: Tiling) ->
     x = x.detach()
     low, high = tiling.min_max(x)
     observer = observer_of(spec.qparams)
-    if not isinstance(observer, Percentile | MSE):
+    if not isinstance(observer, Searched):
         return low, high
     rows = thin(tiling.rows(x)).float()
     if isinstance(observer, Percentile):

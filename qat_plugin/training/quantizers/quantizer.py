@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat_plugin.config.qparams import MSE, Dynamic, Fixed, Learned, Percentile, observer_of
+from qat_plugin.config.qparams import Dynamic, Fixed, Learned, Searched, observer_of
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.model.layout import Qparams, activation_tiling
 from qat_plugin.model.state import ModelState
@@ -55,7 +55,7 @@ class Quantizer:
         self.scale_moments: Tensor | None = None  # Adam's, where qparams are learned
         self.zero_point_moments: Tensor | None = None
         self.error = _filled((3,), math.nan)  # signal power, noise power and clipped share, when measured
-        self.searches = isinstance(observer_of(spec.qparams), Percentile | MSE)
+        self.searches = isinstance(observer_of(spec.qparams), Searched)
         self.pinned = False  # no range replaces the scale: codes were chosen for it, or the range is known
 
     @property
