@@ -70,7 +70,7 @@ class Fixed(_Kind):
 
 
 Observed = MinMax | EMA | Percentile | MSE
-Searched = Percentile | MSE  # their ranges can clip, and take too long to find for a weight in every forward
+Searched = Percentile | MSE  # all whose range is not simply the smallest and largest value
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from qat_plugin.report.monitor import Monitor
 from qat_plugin.report.report import Report
 from qat_plugin.training import snapshot
 from qat_plugin.training.after_prepare.copies import Copies
-from qat_plugin.training.driver import Driver
+from qat_plugin.training.driver import Driver, room_to_recompile
 from qat_plugin.training.host import Host
 from qat_plugin.training.techniques.distillation import teacher_of
 from qat_plugin.training.transitions import end_training
@@ -45,7 +45,7 @@ class QATLoop(Generic[Model]):
     not listed here are those of `QATCallback`.
 
     Args:
-        total_steps: The run's optimizer steps, which a schedule in percent needs; the default is one.
+        total_steps: The run's optimizer steps, needed unless the schedule has no percentages.
         steps_per_epoch: For a schedule in epochs. It also keeps calibration within a quarter of an epoch.
         scaler: The loop's GradScaler, if it has one.
         dirpath: Where `finish` saves the integer model and its report. By default it saves nothing.
@@ -114,14 +114,14 @@ class QATLoop(Generic[Model]):
             raise RuntimeError("qat.step() is open already. Enclose each optimizer step in it once.")
         driver, _ = self._running = self._running or self._start()
         self._copies.update()
-        driver.begin_batch(
-            Time(self._steps, self._steps / self._steps_per_epoch),
-            opens_epoch=self._steps % self._steps_per_epoch == 0,
-            loss_scale=driver.host.loss_scale(self._scaler),
-            accumulated=self._accumulated,
-        )
         try:
-            with self._watching(driver):
+            driver.begin_batch(
+                Time(self._steps, self._steps / self._steps_per_epoch),
+                opens_epoch=self._steps % self._steps_per_epoch == 0,
+                loss_scale=driver.host.loss_scale(self._scaler),
+                accumulated=self._accumulated,
+            )
+            with room_to_recompile(), self._watching(driver):
                 yield
         except BaseException:
             driver.cancel_step()
@@ -220,6 +220,8 @@ class QATLoop(Generic[Model]):
             if driver.calls.active or (driver.learns_scales and len(self._optimizers) != 1):
                 stack.enter_context(watcher)
             yield
+        if self._options.distill and self._state.mode.quantize and not watcher.backwards:
+            warnings.warn("distill has no effect on a step without loss.backward() inside it.", stacklevel=5)
         self._accumulated = max(self._accumulated, watcher.backwards)
 
 
@@ -232,13 +234,14 @@ class _BackwardWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not Tensor.backward:
+        if func not in (Tensor.backward, torch.autograd.backward):
             return func(*args, **kwargs)
+        first, *others = [args[0]] if func is Tensor.backward else args[0]
         self.backwards += 1
         with torch.enable_grad():
-            self._driver.before_backward(loss := args[0].clone())  # distillation writes to it
+            self._driver.before_backward(loss := first.clone())  # distillation writes to it
         try:
-            return func(loss, *args[1:], **kwargs)
+            return func(loss if func is Tensor.backward else (loss, *others), *args[1:], **kwargs)
         finally:
             self._driver.after_backward()
             self._driver.calls.resume()

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -21,7 +22,7 @@ from qat_plugin.model import tree
 from qat_plugin.report.monitor import Monitor
 from qat_plugin.report.report import Report
 from qat_plugin.training.after_prepare.copies import Copies
-from qat_plugin.training.driver import Driver
+from qat_plugin.training.driver import Driver, room_to_recompile
 from qat_plugin.training.techniques.distillation import teacher_of
 
 # These put their average into the module itself, whenever it is used.
@@ -51,6 +52,7 @@ class QATCallback(spawn.KeepsResults, Callback):
     _driver: Driver | None = None
     _monitor: Monitor | None = None
     _copies: Copies | None = None
+    _scope: ExitStack | None = None
 
     def __init__(
         self,
@@ -109,6 +111,8 @@ class QATCallback(spawn.KeepsResults, Callback):
         # So that what other callbacks run or save after a batch finds it complete.
         lightning_internals.run_first(trainer, self)
         self._copies = Copies(pl_module, _holders(trainer), equalizes=self._options.equalize)
+        self._scope = ExitStack()
+        self._scope.enter_context(room_to_recompile())
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -199,7 +203,9 @@ class QATCallback(spawn.KeepsResults, Callback):
     def _stop(self) -> None:
         if self._driver is not None:
             self._driver.stop()
-        self._driver = self._monitor = self._copies = None
+        if self._scope is not None:
+            self._scope.close()
+        self._driver = self._monitor = self._copies = self._scope = None
 
     def _update_copies(self, trainer: Trainer) -> None:
         if tree.is_prepared(module := trainer.lightning_module):
@@ -214,7 +220,7 @@ class QATCallback(spawn.KeepsResults, Callback):
         return self._results
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_driver", "_monitor", "_copies", "_results"))
+        return vars(self) | dict.fromkeys(("_driver", "_monitor", "_copies", "_scope", "_results"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         lightning_internals.pass_as_callback(QATCallback)  # a spawned worker is a new program

@@ -3,7 +3,8 @@
 import dataclasses
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,11 @@ from qat_plugin.training.quantizers.ranges import Ranges
 from qat_plugin.training.quantizers.scale_gradients import ScaleGradients
 from qat_plugin.training.technique import Batch, Technique
 from qat_plugin.training.transitions import plan_from, share_statistics, start_quantizing
+
+
+def room_to_recompile() -> AbstractContextManager[Any]:
+    """Each phase has graphs of its own, and past its limit torch.compile would go on eagerly."""
+    return torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.recompile_limit * len(Phase))
 
 
 class Driver:
@@ -49,10 +55,6 @@ class Driver:
         self._batch: Batch | None = None
         self._recorder: Recorder | None = None
         self._learns, self._saw_optimizer = True, False
-        # Each phase has graphs of its own, and past its limit torch.compile would go on eagerly.
-        limit = torch._dynamo.config.recompile_limit * len(Phase)
-        self._fit = ExitStack()
-        self._fit.enter_context(torch._dynamo.config.patch(recompile_limit=limit))
 
     def begin_batch(
         self,
@@ -169,7 +171,6 @@ class Driver:
     def stop(self) -> None:
         """Undo all that holds only while the model trains."""
         self.cancel_step()
-        self._fit.close()
         self._gradients.stop()
         self._optimizer.stop()
         self._ranges.warn_of_odd_batches()

@@ -137,6 +137,28 @@ def test_a_followed_average_is_quantized_like_its_source_and_another_is_warned_o
         take_steps(model, qat, optimizer, steps[:1])
 
 
+def test_distillation_sees_either_spelling_of_backward_and_warns_without_one():
+    def gradient(backward, distill="logits"):
+        qat = QATLoop(model := seeded(), "w2a2", total_steps=8, steps_per_epoch=4, distill=distill)
+        for batch in loader(2):
+            with qat.step():
+                backward(model.training_step(batch, 0))
+        return model.net.head.weight.grad
+
+    expected = gradient(torch.Tensor.backward)
+    assert torch.equal(gradient(torch.autograd.backward), expected)
+    assert not torch.equal(gradient(torch.autograd.backward, None), expected)
+    with pytest.warns(UserWarning, match="without loss.backward"):
+        gradient(lambda loss: None)
+
+
+def test_the_recompile_limit_is_raised_inside_a_step_only():
+    limit, qat = torch._dynamo.config.recompile_limit, QATLoop(seeded(), total_steps=8)
+    with qat.step():
+        assert torch._dynamo.config.recompile_limit == 5 * limit
+    assert torch._dynamo.config.recompile_limit == limit
+
+
 def test_finish_saves_the_model_and_its_report(tmp_path):
     model, loop = plain_loop("w8a8", 2, dirpath=tmp_path)
     assert sqnr(outputs(model), outputs(load_quantized(Classifier(), tmp_path))) > 35

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qat_plugin.config.qparams import EMA, MinMax, Percentile, QParams, Searched, observer_of
+from qat_plugin.config.qparams import EMA, MSE, MinMax, Percentile, QParams, Searched, observer_of
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.formats import Format
@@ -28,6 +28,7 @@ def estimate_range(x: Tensor, spec: QuantSpec, codes: Format, tiling: Tiling) ->
     if isinstance(observer, Percentile):
         inner_low, inner_high = _percentiles(rows, observer.q)
     else:
+        assert isinstance(observer, MSE), f"{observer} needs a branch here"
         inner_low, inner_high = _least_error(rows, low.flatten(), high.flatten(), spec, codes)
     finite = (high - low).isfinite()
     return inner_low.view_as(low).where(finite, low), inner_high.view_as(high).where(finite, high)
