@@ -1,14 +1,16 @@
 """The places that a model can ship to. The user's `engine` names one row of `TARGETS`."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from qat_plugin.config.presets import A8, PRESETS, resolve_scheme
+from qat_plugin.config.qparams import Dynamic
 from qat_plugin.config.specs import GRANULARITIES, QuantSpec, Scheme
 from qat_plugin.config.values import check_flags
 from qat_plugin.numerics.formats import FORMATS, Format
+from qat_plugin.numerics.products import ConvTranspose, Linear, Product
 from qat_plugin.numerics.scales import SCALE_FORMATS
 
 
@@ -46,6 +48,8 @@ class Target:
     residual: QuantSpec = A8  # for the outputs that cannot take their layer's activation spec
     # Without VNNI, x86 adds pairs of products in 16 bits: 2 * 255 * 127 overflows, 2 * 255 * 64 does not.
     seven_bit_weights: bool = False
+    # Its convolutions add a residual themselves, so only the shortcut gets a quantizer.
+    fuses_adds: bool = False
     # Its convolutions write codes only, so each needs a quantizer on its output.
     convs_write_codes: bool = False
 
@@ -53,6 +57,16 @@ class Target:
         """What a preset's name means here. A scheme that is spelt out is never changed."""
         resolved = resolve_scheme(scheme)
         return self.presets.get(scheme.lower(), resolved) if isinstance(scheme, str) else resolved
+
+    def fit_layer(self, scheme: Scheme, product: Product | None) -> Scheme:
+        """What a fitted preset means for a layer with this product."""
+        return scheme
+
+    def layer_obstacle(
+        self, scheme: Scheme, product: Product | None, inputs: Callable[[], int]
+    ) -> str | None:
+        """Why it cannot run one layer in a scheme that it runs. `inputs` gives the layer's input channels."""
+        return None
 
     def check(self, scheme: Scheme) -> None:
         """Refuse a scheme that this target cannot run."""
@@ -86,6 +100,74 @@ class Target:
         vars(self).update(vars(TARGETS[state["engine"]]), seven_bit_weights=state["seven_bit_weights"])
 
 
+class TensorRT(Target):
+    """Its limits tie weights to activations, and both to the kind of layer."""
+
+    BLOCK_SIZES = (64, 128)
+
+    def fit_layer(self, scheme: Scheme, product: Product | None) -> Scheme:
+        # NVIDIA's own tools disagree on a transposed convolution's axis. One scale is right for both.
+        if isinstance(product, ConvTranspose) and scheme.weight and scheme.weight.granularity == "channel":
+            return Scheme(dataclasses.replace(scheme.weight, granularity="tensor"), scheme.activation)
+        return scheme
+
+    def layer_obstacle(
+        self, scheme: Scheme, product: Product | None, inputs: Callable[[], int]
+    ) -> str | None:
+        assert scheme.weight is not None
+        if product is None:
+            return "TensorRT quantizes only plain convolutions and Linears"
+        if block := scheme.weight.block_size:
+            if not isinstance(product, Linear):
+                return "TensorRT has int4 for Linears only"
+            if inputs() % block:
+                return f"TensorRT needs whole blocks of {block}, and it has {inputs()} inputs"
+        if isinstance(product, ConvTranspose):
+            if scheme.weight.codes.is_float:
+                return "ModelOpt gives TensorRT no transposed convolution in float8"
+            if product.groups > 1 and scheme.weight.granularity == "channel":
+                return "TensorRT takes one scale for a grouped transposed convolution"
+        return None
+
+    def _obstacle(self, scheme: Scheme) -> str | None:
+        weight, activation = scheme.weight, scheme.activation
+        if found := super()._obstacle(scheme):
+            return found
+        if weight is None:
+            return "quantized activations with float weights" if activation else None
+        if weight.format == "int4":
+            if weight.block_size not in self.BLOCK_SIZES:
+                return "int4 weights, except in blocks of 64 or 128"
+            return "int4 weights with quantized activations" if activation else None
+        if weight.block_size:
+            return f"{weight.format} weights in blocks"
+        if activation is None or activation.format != weight.format:
+            return f"{weight.format} weights with {activation.format if activation else 'float'} activations"
+        if isinstance(activation.qparams, Dynamic):
+            return "dynamic activations"
+        return "narrow-range activations" if activation.narrow_range else None
+
+
+def _tensorrt() -> Target:
+    signed, scales = (
+        dataclasses.replace(A8, format="int8", symmetric=True),
+        {"float32", "float16", "bfloat16"},
+    )
+    w4 = PRESETS["w4"].weight
+    assert w4 is not None
+    return TensorRT(
+        "tensorrt",
+        weights=Allowed({"int8", "float8e4m3fn", "int4"}, scales, zero_points=False),
+        activations=Allowed({"int8", "float8e4m3fn"}, scales, {"tensor"}, zero_points=False),
+        presets={
+            "w8a8": Scheme(PRESETS["w8a8"].weight, signed),
+            "w4": Scheme(dataclasses.replace(w4, block_size=64)),
+        },
+        residual=signed,
+        fuses_adds=True,
+    )
+
+
 TARGETS = {
     target.engine: target
     for target in (
@@ -95,6 +177,7 @@ TARGETS = {
         Target("onednn", "onednn", None, _BYTES, _BYTES, seven_bit_weights=True),
         Target("qnnpack", "qnnpack", None, _BYTES, _BYTES, convs_write_codes=True),
         Target("onnxruntime", "reference", "ort", _ORT, _ORT, seven_bit_weights=True, convs_write_codes=True),
+        _tensorrt(),
         Target("reference", "reference"),
     )
 }

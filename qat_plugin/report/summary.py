@@ -12,6 +12,7 @@ from qat_plugin.model import tree
 from qat_plugin.model.batchnorm import is_foldable
 from qat_plugin.model.layers import kind_of
 from qat_plugin.numerics import native
+from qat_plugin.report.fitting import describe_fitting
 from qat_plugin.report.text import table
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.quantizers.points import QuantizationPoint
@@ -114,6 +115,7 @@ def describe_plan(model: nn.Module) -> str:
     lines = [
         heading,
         table(["Layer", "Weight", "Input", "Notes"], rows),
+        *describe_fitting(model),
         *state.progress.notes,
     ]
     if any(parameter.is_cpu for parameter in model.parameters()) and native.library() is None:

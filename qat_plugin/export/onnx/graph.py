@@ -10,7 +10,7 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import nn
 
-from qat_plugin.export.onnx import integer_io, opsets, tracing
+from qat_plugin.export.onnx import integer_io, opsets, tensorrt, tensorrt_rules, tracing
 from qat_plugin.export.onnx.layout import OnnxOp, emit
 from qat_plugin.export.onnx.lowering import lower
 from qat_plugin.export.onnx.placement import place_quantizers
@@ -30,6 +30,7 @@ class Graph:
     call: Call
     expected: Any  # what the PyTorch model returned for `call`
     integer_io: dict[str, Static]
+    for_tensorrt: bool
 
     def save(self, path: Path) -> None:
         """Write the graph, with `<name>.data` beside it if it is large, and run ONNX's checker."""
@@ -47,16 +48,23 @@ def build_graph(
     opset: int | None = None,
     quantized_io: bool = False,
     whole_bytes: bool = False,
+    engine: str | None = None,
 ) -> Graph:
     """Export a converted float32 model on the CPU. It is used up, so pass a copy."""
-    opset, placeholders = opsets.choose_opset(model, opset), Placeholders(emit, whole_bytes)
+    if (for_tensorrt := engine == "tensorrt") and quantized_io:
+        raise ValueError(
+            "quantized_io=True gives outputs zero points, which TensorRT refuses. Leave it out for a model "
+            "of the engine 'tensorrt'."
+        )
+    default = opsets.REFERENCE_OLDEST if for_tensorrt else opsets.EXPORTER_OLDEST
+    opset, placeholders = opsets.choose_opset(model, opset, default), Placeholders(emit, whole_bytes)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         tracing.check_leaves(call.args, "The argument ")
         tracing.check_leaves(call.kwargs, "The argument ")
         args, kwargs = call.in_float32()
         expected = model(*args, **kwargs)
         tracing.check_leaves(expected, "The model's output")
-        make_traceable(model, placeholders, OnnxOp)
+        make_traceable(model, placeholders, tensorrt.TensorRTOp if for_tensorrt else OnnxOp)
         trace_as_onnx_ops(model)
         traced_opset = min(max(opset, opsets.EXPORTER_OLDEST), opsets.EXPORTER_NEWEST)
         names = tracing.output_names(expected)
@@ -65,11 +73,13 @@ def build_graph(
         opsets.set_opset(result, opset)
         if quantized_io:
             integer_io.add_output_quantizers(result.graph, placeholders, tensors_in(expected))
-        place_quantizers(result.graph, placeholders)
+        (tensorrt.place_quantizers if for_tensorrt else place_quantizers)(result.graph, placeholders)
         codes = integer_io.expose_codes(result, placeholders) if quantized_io else {}
         passes.RemoveUnusedNodesPass()(result)
         passes.ClearMetadataAndDocStringPass()(result)  # the exporter notes stack traces, with local paths
-        lower(result, placeholders)
+        lower(result, placeholders, fences=not for_tensorrt)
     for tidy in (passes.RemoveUnusedNodesPass(), passes.DeduplicateInitializersPass(), passes.NameFixPass()):
         tidy(result)
-    return Graph(result, program.exported_program, call, expected, codes)
+    if for_tensorrt:
+        tensorrt_rules.check(result)
+    return Graph(result, program.exported_program, call, expected, codes, for_tensorrt)

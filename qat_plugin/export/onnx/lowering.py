@@ -15,16 +15,17 @@ from qat_plugin.numerics.tiling import Tiling
 Operands = tuple[ir.Value, ir.Value, ir.Value | None]  # codes, scale and zero point
 
 
-def lower(model: ir.Model, placeholders: Placeholders) -> None:
+def lower(model: ir.Model, placeholders: Placeholders, *, fences: bool = True) -> None:
+    """`fences` guard against onnxruntime's optimizer; see `_fence`."""
     stored: dict[int, tuple[Operands, Stored]] = {}
     for node in list(model.graph.all_nodes()):
-        if _is_float_layer_on_codes(node):
+        if fences and _is_float_layer_on_codes(node):
             node.replace_input_with(0, _fence(Editor(model, node), node.inputs[0]))
         if node.domain != DOMAIN:
             continue
         editor, index = Editor(model, node), node.attributes["index"].as_int()
         if node.op_type == "Static":
-            result = _static(editor, placeholders[index], placeholders.whole_bytes)
+            result = _static(editor, placeholders[index], placeholders.whole_bytes, fences)
         elif node.op_type == "Tiled":
             result = _tiled(editor, placeholders[index])
         else:
@@ -49,7 +50,9 @@ def static_qparams(editor: Editor, quantizer: Static, type_name: str) -> tuple[i
     )
 
 
-def to_codes(editor: Editor, x: ir.Value | None, quantizer: Static, whole_bytes: bool) -> Operands:
+def to_codes(
+    editor: Editor, x: ir.Value | None, quantizer: Static, whole_bytes: bool, fences: bool = True
+) -> Operands:
     codes, holder = quantizer.codes, container(quantizer.codes, whole_bytes=whole_bytes)
     scale, zero_point = static_qparams(editor, quantizer, holder.name)
     ends = (codes.min, codes.max)
@@ -58,7 +61,7 @@ def to_codes(editor: Editor, x: ir.Value | None, quantizer: Static, whole_bytes:
         x = editor.op(
             "Clip", x, *(editor.constant((end - quantizer.zero_point) * quantizer.scale) for end in ends)
         )
-    if holder.is_float or holder.bits < 8:
+    if fences and (holder.is_float or holder.bits < 8):
         x = _fence(editor, x)
     x = editor.op("QuantizeLinear", x, scale, zero_point)
     if codes != holder and holder.bits == 8:
@@ -66,8 +69,10 @@ def to_codes(editor: Editor, x: ir.Value | None, quantizer: Static, whole_bytes:
     return x, scale, zero_point
 
 
-def _static(editor: Editor, quantizer: Static, whole_bytes: bool) -> ir.Value:
-    x = editor.op("DequantizeLinear", *to_codes(editor, editor.anchor.inputs[0], quantizer, whole_bytes))
+def _static(editor: Editor, quantizer: Static, whole_bytes: bool, fences: bool) -> ir.Value:
+    x = editor.op(
+        "DequantizeLinear", *to_codes(editor, editor.anchor.inputs[0], quantizer, whole_bytes, fences)
+    )
     return _fence(editor, x) if container(quantizer.codes, whole_bytes=whole_bytes).bits == 2 else x
 
 

@@ -14,6 +14,7 @@ from qat_plugin.numerics.scales import SCALE_FORMATS
 
 OLDEST = 13  # the first with per-channel scales
 EXPORTER_OLDEST, EXPORTER_NEWEST = 18, 25  # what torch's exporter writes by itself
+REFERENCE_OLDEST = 19  # the first whose DequantizeLinear onnx.reference runs
 
 # The opset that brought each type, by its name or else its width.
 _FLOATS, _INTEGERS = {8: 19, 6: 28, 4: 23}, {16: 21, 8: OLDEST, 4: 21, 2: 25}
@@ -21,7 +22,7 @@ _WEIGHT_SCALES = {torch.float8_e4m3fn: 19, torch.float8_e8m0fnu: 24}
 _BLOCKS = 21
 
 
-def choose_opset(model: nn.Module, wanted: int | None) -> int:
+def choose_opset(model: nn.Module, wanted: int | None, default: int = EXPORTER_OLDEST) -> int:
     needs = [(OLDEST, "per-channel scales")]
     for name, _, attached in tree.attachments(model):
         if attached.output is not None:
@@ -34,7 +35,7 @@ def choose_opset(model: nn.Module, wanted: int | None) -> int:
             if (spec := op.scheme.activation) is not None:
                 needs.append((_needed(spec), f"the {spec} input of {name!r}"))
     lowest, reason = max(needs, key=lambda need: need[0])
-    opset, newest = max(lowest, EXPORTER_OLDEST) if wanted is None else wanted, onnx.defs.onnx_opset_version()
+    opset, newest = max(lowest, default) if wanted is None else wanted, onnx.defs.onnx_opset_version()
     if not isinstance(opset, int) or opset < lowest:
         raise ValueError(
             f"opset={opset!r} cannot hold {reason}. Use opset={lowest} or later, or leave it out."

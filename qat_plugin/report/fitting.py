@@ -1,0 +1,45 @@
+"""Saying how a model's engine changed the presets that it uses."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from qat_plugin.config.presets import PRESETS
+from qat_plugin.config.specs import Scheme
+from qat_plugin.model import tree
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+
+
+def describe_fitting(model: nn.Module) -> Iterator[str]:
+    """A line for each change. Layers that the engine leaves float are in the coverage."""
+    target = tree.state_of(model).target
+    ops = [(tree.attach(layer).scheme, op) for _, layer, op in tree.weight_ops(model, FakeQuantOp)]
+    for name, preset in PRESETS.items():
+        fitted = target.fit(name)
+        users = [(own, op) for own, op in ops if own and own == target.fit_layer(fitted, op.layout.product)]
+        if not users:
+            continue
+        changes = list(_changes(preset, fitted))
+        if fitted.weight and (codes := target.weight_codes(fitted)) != fitted.weight.codes:
+            changes.append(f"weights stay within ±{codes.max}, unless full_range_weights=True")
+        if changes:
+            yield f"{name} on {target.engine}: {'; '.join(changes)}"
+        for scheme in dict.fromkeys(own for own, _ in users if own != fitted):
+            layers = ", ".join(op.name or "(model)" for own, op in users if own == scheme)
+            yield f"{name} on {target.engine}, for {layers}: {'; '.join(_changes(fitted, scheme))}"
+
+
+def _changes(before: Scheme, after: Scheme) -> Iterator[str]:
+    for role, old, new in (
+        ("weights", before.weight, after.weight),
+        ("activations", before.activation, after.activation),
+    ):
+        if old == new:
+            continue
+        if old is None or new is None:
+            yield f"{role} are {new or 'float'}"
+        else:
+            pairs = ((key, value, getattr(old, key)) for key, value in vars(new).items())
+            yield f"{role} have " + ", ".join(
+                f"{key}={now} (not {was})" for key, now, was in pairs if now != was
+            )
