@@ -133,10 +133,12 @@ class OutputQuantizer:
         return module.get_buffer(self.BUFFER).view(torch.float32)
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if isinstance(output, IntegerTensor) and self.spec.codes.is_float:  # float8 has no kernels here
+            output = output.to_float()
         if not isinstance(output, IntegerTensor):
             if not (isinstance(output, Tensor) and output.is_floating_point()):
                 return output
-            if not output.is_cpu or is_transformed():
+            if not output.is_cpu or is_transformed() or self.spec.codes.is_float:
                 scale, zero_point = self.qparams(module)
                 return fake_quantize(output, scale, zero_point, self.spec.codes, Tiling())
         bits = module._buffers[self.BUFFER].tolist()  # type: ignore[union-attr]

@@ -75,6 +75,12 @@ def is_prepared(model: nn.Module) -> bool:
     return any(attached.state is not None for _, _, attached in attachments(model))
 
 
+def engine_of(model: nn.Module) -> str | None:
+    """The engine that a model, or a part of one, was prepared or converted for."""
+    engines = (it.state.target.engine if it.state else it.engine for _, _, it in attachments(model))
+    return next(filter(None, engines), None)
+
+
 def is_converted(model: nn.Module) -> bool:
     return any(attached.engine is not None for _, _, attached in attachments(model))
 

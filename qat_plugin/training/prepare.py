@@ -3,6 +3,7 @@
 import difflib
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets import Target, target_of
 from qat_plugin.model import tree
 from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layout import WeightLayout
 from qat_plugin.model.state import ModelState
 from qat_plugin.training import snapshot
 from qat_plugin.training.after_prepare.first_call import watch_first_call
@@ -58,7 +60,8 @@ def choose(
     model: nn.Module, scheme: Scheme | str, rules: Sequence[Rule], target: Target
 ) -> dict[str, Choice]:
     """Decide each module's scheme, or why it stays float. The model is not changed."""
-    modules, default = tree.named_modules(model), target.fit(scheme)
+    modules = tree.named_modules(model)
+    target.fit(scheme)  # an unknown name is an error even if rules cover every layer
     aliases: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         aliases.setdefault(module, []).extend({name, tree.plain_name(name)})
@@ -70,7 +73,7 @@ def choose(
         if not claimed.isdisjoint(lineage(name)):
             continue
         matches = [rule for rule in rules if any(rule.covers(alias, by_alias) for alias in aliases[module])]
-        choices[name] = _choose_for(name, module, default, matches[0] if matches else None, target)
+        choices[name] = _choose_for(name, module, scheme, matches[0] if matches else None, target)
         if keeping := [
             it for it in matches if any(it.keeps_output(alias, by_alias) for alias in aliases[module])
         ]:
@@ -95,8 +98,11 @@ def choose(
     return choices
 
 
-def _choose_for(name: str, module: nn.Module, default: Scheme, rule: Rule | None, target: Target) -> Choice:
-    scheme = default if rule is None else target.fit(rule.scheme or Scheme())
+def _choose_for(
+    name: str, module: nn.Module, default: Scheme | str, rule: Rule | None, target: Target
+) -> Choice:
+    asked = default if rule is None else rule.scheme or Scheme()
+    scheme = target.fit(asked)
     excluded = scheme == Scheme()
     kind = kind_of(module)
     matrices = [repr(key) for key, p in module.named_parameters(recurse=False) if _is_matrix(p)]
@@ -114,6 +120,27 @@ def _choose_for(name: str, module: nn.Module, default: Scheme, rule: Rule | None
     if scheme.weight is None and all(layout.input_axis is None for layout in kind.layouts(module)):
         return Choice(float_reason="the scheme leaves weights in float")
     target.check(scheme)
+    return _fit_layer(name, module, kind.layouts(module), scheme, target, is_preset=isinstance(asked, str))
+
+
+def _fit_layer(
+    name: str, layer: nn.Module, layouts: list[WeightLayout], scheme: Scheme, target: Target, is_preset: bool
+) -> Choice:
+    """A preset yields to what the target can do with this layer; a scheme that is spelt out is refused."""
+
+    def inputs(layout: WeightLayout) -> int:
+        with tree.evaluating(layer):  # reading a spectral norm's weight in train mode would move it
+            return layout.shape(layer)[1]
+
+    for layout in layouts:
+        scheme = target.fit_layer(scheme, layout.product) if is_preset else scheme
+        if obstacle := target.layer_obstacle(scheme, layout.product, partial(inputs, layout)):
+            if is_preset:
+                return Choice(float_reason=obstacle)
+            raise ValueError(
+                f"The engine {target.engine!r} cannot run the layer {name!r} in this scheme: {obstacle}. "
+                f"Add Rule({name!r}, None), or name a preset, which is fitted to each layer."
+            )
     return Choice(scheme)
 
 

@@ -12,6 +12,7 @@ from qat_plugin.config.values import check_flags
 from qat_plugin.export.files import write_together
 from qat_plugin.export.traced.copying import Call, reference_copy
 from qat_plugin.extras import require
+from qat_plugin.model import tree
 
 
 class OnnxCheck(NamedTuple):
@@ -51,7 +52,14 @@ def export_onnx(
 
     copy = reference_copy(model)
     call = Call.of(example_inputs).ordered_for(copy)
-    graph = build_graph(copy, call, dynamic_shapes=dynamic_shapes, opset=opset, quantized_io=quantized_io)
+    graph = build_graph(
+        copy,
+        call,
+        dynamic_shapes=dynamic_shapes,
+        opset=opset,
+        quantized_io=quantized_io,
+        engine=tree.engine_of(model),
+    )
     with tempfile.TemporaryDirectory() as folder:
         local = Path(folder, os.path.basename(path))
         graph.save(local)

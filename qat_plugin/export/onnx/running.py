@@ -25,12 +25,14 @@ MATCH_DB = 25.0
 _ONNXRUNTIME_LACKS = ("FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2", "FLOAT8E8M0")
 
 
-def open_session(path: Path) -> Any:
+def open_session(path: Path, *, optimized: bool = True) -> Any:
     """An onnxruntime session on the CPU, with as many threads as torch has."""
     onnxruntime = require("onnxruntime", extra="onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # its errors are raised too
+    if not optimized:  # each op then computes what ONNX says, and no fused kernel saturates without VNNI
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # By default MatMulNBits rounds its input to 8 bits.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
@@ -40,7 +42,7 @@ def run_somewhere(graph: Graph, path: Path) -> tuple[str, list[Tensor]]:
     """Run the example in onnxruntime, else in onnx.reference. Return which it was, and the outputs."""
     if importlib.util.find_spec("onnxruntime") and not _types(graph.model) & {*_ONNXRUNTIME_LACKS}:
         try:
-            return "onnxruntime", run_example(graph, open_session(path))
+            return "onnxruntime", run_example(graph, open_session(path, optimized=not graph.for_tensorrt))
         except Exception as error:  # its errors share no base class
             warnings.warn(
                 f"onnxruntime cannot run this graph, so onnx.reference checks it: {error}", stacklevel=3

@@ -16,6 +16,7 @@ from qat_plugin.model.flow.erasure import Use, erased_by
 from qat_plugin.model.flow.graph import Graph
 from qat_plugin.model.flow.op_kinds import KNOWN_RANGES
 from qat_plugin.model.flow.record import Node, Record
+from qat_plugin.model.flow.residuals import residual_of
 
 _KEEPS_GRID = ("view", "copy", "max_pool")
 _STAYS_INTEGER = (*_KEEPS_GRID, "clamp", "dropout")
@@ -107,7 +108,9 @@ class _Planner:
         folded = set(self.plan.folds.values())
         for node in self.graph.nodes:
             writers = [self.writer.get(value) for value in node.inputs]
-            if node.kind == "layer":
+            if node.kind == "add" and self.facts.target.fuses_adds:
+                self._quantize_shortcut(node)
+            elif node.kind == "layer":
                 self._before_layer(node)
                 if self._takes_codes(node):
                     self.writer.update(dict.fromkeys(node.outputs, node.name))
@@ -185,7 +188,8 @@ class _Planner:
         return found
 
     def finish(self, notes: list[str]) -> Plan:
-        self.plan.shares, self.plan.notes = {point: self._leader(point) for point in self.plan.shares}, notes
+        self.plan.shares = {point: self._leader(point) for point in self.plan.shares}
+        self.plan.notes = [*notes, *dict.fromkeys(self.plan.notes)]
         for name, op in self.facts.ops.items():
             spec, point = op.activation, f"{name}:input"
             if spec is None or spec.granularity != "tensor" or spec.codes.is_float:
@@ -212,6 +216,21 @@ class _Planner:
             readers = {reader.name for reader in self.graph.consumers[value] if reader.kind == "layer"}
             if value in self.writer and len(readers) > 1:
                 self._quantize(value, self.writer[value])
+
+    def _quantize_shortcut(self, add: Node) -> None:
+        """A convolution that adds a residual can write codes only if that residual arrives as codes."""
+        graph, result = self.graph, add.outputs[0]
+        convs = {name for name, op in self.facts.ops.items() if op.is_conv and op.activation}
+        inner = result in graph.reaches_layer and result not in self.floats
+        residual = residual_of(add, graph, convs) if inner and not graph.feeds(result, "layer_norm") else None
+        if residual is None:
+            self.declined.add(result)
+            return
+        conv, shortcut = residual
+        if self._quantize(shortcut, conv) is None and shortcut not in self.floats:
+            self.plan.notes.append(f"The shortcut around {conv} stays float, as no module can quantize it")
+        if self.facts.ops[conv].exchanges_codes:
+            self.writer[result] = conv
 
     def _join(self, node: Node, writer: str) -> None:
         """Quantize the operands of an add or a concatenation, if an integer kernel is to read the result."""
