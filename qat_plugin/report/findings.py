@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qat_plugin.config.targets import TARGETS
 from qat_plugin.numerics.channels import Channel
 from qat_plugin.report.history import Curve
 from qat_plugin.report.summary import Coverage
@@ -77,8 +78,10 @@ class Findings:
     def summary(self) -> list[tuple[str, str]]:
         shapes = " and ".join(str(list(shape)) for shape in self.batch_shapes)
         integers = f"{sum(layer.integer for layer in self.layers)} of {len(self.layers)}"
+        in_torch = self.engine not in TARGETS or TARGETS[self.engine].runtime is None
+        whose = " in torch; an export's check says what another runtime does" if in_torch else ""
         lines = [
-            ("Engine", f"{self.engine}, with integer kernels for {integers} quantized layers"),
+            ("Engine", f"{self.engine}, with integer kernels for {integers} quantized layers{whose}"),
             ("Size", f"{self.bytes:,} bytes, from {self.float_bytes:,} in float"),
             ("Fake-quant against float", self.fake_quant_against_float),
             ("Integer against fake-quant", self.integer_against_fake_quant),
