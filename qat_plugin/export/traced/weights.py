@@ -28,7 +28,8 @@ def integer_product(
     weight, bias = op.deployed(layer, folded)
     assert op.packed is not None and op.input is not None and bias is not None
     codes, scale, zero_point, tiling = weight.codes, weight.scale, None, weight.tiling
-    holder = container(op.packed.format, whole_bytes=whole_bytes)
+    shifted = op.packed.spec.has_zero_point  # QLinearConv takes one zero point for all channels
+    holder = container(op.packed.format, whole_bytes=whole_bytes and shifted)
     if holder.bits < 8:
         rows, trained = codes.flatten(1), op.packed.qparams()[1]
         zero_point = rows.new_zeros(len(rows)) if trained is None else trained.expand(len(rows)).char()
@@ -40,8 +41,9 @@ def integer_product(
     if op.packed.spec.granularity == "tensor" and bool((scale == scale[0]).all()):
         tiling, scale, zero_point = Tiling(), scale[0], None if zero_point is None else zero_point[0]
     prefix, fmt = f"{op.name}.".lstrip("."), holder if holder.bits < 8 else weight.format
-    # onnxruntime would put a 2-bit weight between 8-bit activations into a kernel that refuses it.
-    widen = holder.bits == 2 and container(op.input.format).bits == 8
+    # onnxruntime's kernels take bytes. It leaves a 4-bit weight out of them, and fails on a 2-bit one.
+    byte_input = container(op.input.format, whole_bytes=whole_bytes).bits == 8
+    widen = byte_input and (holder.bits == 2 or (holder.bits == 4 and not shifted))
     return (
         Stored(codes, scale, zero_point, fmt, tiling, name=f"{prefix}weight", widen=widen),
         Stored(bias, scale * op.input.grid.scale, None, _INT32, tiling, name=f"{prefix}bias"),
