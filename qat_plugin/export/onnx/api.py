@@ -8,18 +8,28 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from qat_plugin.config.targets import Target, target_of
 from qat_plugin.config.values import check_flags
 from qat_plugin.export.files import write_together
 from qat_plugin.export.traced.copying import Call, reference_copy
 from qat_plugin.extras import require
+from qat_plugin.model import tree
 
 
-class OnnxCheck(NamedTuple):
-    """How an exported graph ran on the example input."""
-
+class _Outcome(NamedTuple):
     opset: int
     runtime: str  # "onnxruntime" or "onnx.reference"
     sqnr_db: float  # of the output that agrees least with the PyTorch model's, or of a channel that is lost
+
+
+class OnnxCheck(_Outcome):
+    """How an exported graph ran on the example input. It unpacks as `opset, runtime, sqnr_db`."""
+
+    # The modules whose products onnxruntime computes in float. None if it did not run the graph.
+    float_layers: tuple[str, ...] | None = None
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, float_layers={self.float_layers})"
 
 
 def export_onnx(
@@ -34,6 +44,7 @@ def export_onnx(
     """Write a prepared or converted model, or any part of one, as a Q/DQ graph. The model is not changed.
 
     The graph passes ONNX's checker and is run once against the PyTorch model; a mismatch gives a warning.
+    So does an integer layer that onnxruntime runs in float.
 
     Args:
         path: Any path or URL that fsspec opens. Above 2 GB, the weights go into `<path>.data`.
@@ -46,16 +57,34 @@ def export_onnx(
     """
     check_flags(quantized_io=quantized_io)
     require("onnxscript", extra="onnx")
-    from qat_plugin.export.onnx import running
+    from qat_plugin.export.onnx import coverage, running
     from qat_plugin.export.onnx.graph import build_graph
 
-    copy = reference_copy(model)
+    copy, target = reference_copy(model), _target_of(model)
     call = Call.of(example_inputs).ordered_for(copy)
-    graph = build_graph(copy, call, dynamic_shapes=dynamic_shapes, opset=opset, quantized_io=quantized_io)
+    graph = build_graph(
+        copy,
+        call,
+        dynamic_shapes=dynamic_shapes,
+        opset=opset,
+        quantized_io=quantized_io,
+        whole_bytes=target.runtime == "ort",
+    )
     with tempfile.TemporaryDirectory() as folder:
         local = Path(folder, os.path.basename(path))
         graph.save(local)
         runtime, results = running.run_somewhere(graph, local)
+        # Before the file is replaced, since a warning may be set to raise.
+        check = OnnxCheck(graph.model.opset_imports[""], runtime, running.compare(graph, results, runtime))
+        if runtime == "onnxruntime":
+            in_float = running.float_products(graph, local)
+            check.float_layers = coverage.float_layers(copy, graph.program, in_float)
+            coverage.warn_of(in_float, target)
         parts = {os.fspath(path) + suffix: Path(f"{local}{suffix}") for suffix in (".data", "")}
-        write_together({target: part for target, part in parts.items() if part.exists()})
-    return OnnxCheck(graph.model.opset_imports[""], runtime, running.compare(graph, results, runtime))
+        write_together({name: part for name, part in parts.items() if part.exists()})
+    return check
+
+
+def _target_of(model: nn.Module) -> Target:
+    engine = next((it.engine for _, _, it in tree.attachments(model) if it.engine), None)
+    return target_of(engine) if engine else tree.state_of(model).target

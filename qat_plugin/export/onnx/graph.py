@@ -11,9 +11,10 @@ from onnx_ir.passes import common as passes
 from torch import nn
 
 from qat_plugin.export.onnx import integer_io, opsets, tracing
+from qat_plugin.export.onnx.coverage import Product, find_products
 from qat_plugin.export.onnx.layout import OnnxOp, emit
 from qat_plugin.export.onnx.lowering import lower
-from qat_plugin.export.onnx.placement import place_quantizers
+from qat_plugin.export.onnx.placement import place_quantizers, shift_to_unsigned
 from qat_plugin.export.onnx.recurrent import trace_as_onnx_ops
 from qat_plugin.export.traced.copying import Call, tensors_in
 from qat_plugin.export.traced.placeholders import Placeholders, Static
@@ -30,6 +31,7 @@ class Graph:
     call: Call
     expected: Any  # what the PyTorch model returned for `call`
     integer_io: dict[str, Static]
+    products: list[Product]
 
     def save(self, path: Path) -> None:
         """Write the graph, with `<name>.data` beside it if it is large, and run ONNX's checker."""
@@ -67,9 +69,11 @@ def build_graph(
             integer_io.add_output_quantizers(result.graph, placeholders, tensors_in(expected))
         place_quantizers(result.graph, placeholders)
         codes = integer_io.expose_codes(result, placeholders) if quantized_io else {}
+        shift_to_unsigned(result.graph, placeholders)
         passes.RemoveUnusedNodesPass()(result)
+        products = find_products(result.graph, model)
         passes.ClearMetadataAndDocStringPass()(result)  # the exporter notes stack traces, with local paths
         lower(result, placeholders)
     for tidy in (passes.RemoveUnusedNodesPass(), passes.DeduplicateInitializersPass(), passes.NameFixPass()):
         tidy(result)
-    return Graph(result, program.exported_program, call, expected, codes)
+    return Graph(result, program.exported_program, call, expected, codes, products)

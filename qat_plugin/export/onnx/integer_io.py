@@ -56,6 +56,8 @@ def expose_codes(model: ir.Model, placeholders: Placeholders) -> dict[str, Stati
     for position, value in enumerate(graph.outputs):
         index, node = quantizer_of(value), value.producer()
         if index is not None and node is not None and not placeholders[index].codes.is_float:
+            if placeholders[index].codes.signed:  # its quantizer may yet be shifted, so it is repeated
+                value = (node := quantize(value, index)).outputs[0]
             codes = to_codes(Editor(model, node), node.inputs[0], placeholders[index], whole_bytes=True)[0]
             codes.name, value.name = value.name, f"{value.name}_float"
             codes.shape, codes.dtype = value.shape, data_type(_type_name(placeholders[index]))
@@ -84,9 +86,11 @@ def _expose_input(model: ir.Model, value: ir.Value, placeholders: Placeholders) 
     type_name = _type_name(placeholders[index])
     value.dtype = data_type(type_name)
     for editor in (Editor(model, node) for node in nodes):
-        editor.replace(
-            editor.op("DequantizeLinear", value, *static_qparams(editor, placeholders[index], type_name))
-        )
+        real = editor.op("DequantizeLinear", value, *static_qparams(editor, placeholders[index], type_name))
+        if placeholders[index].codes.signed:  # its quantizer may yet be shifted, so it stays
+            editor.anchor.replace_input_with(0, real)
+        else:
+            editor.replace(real)
     return placeholders[index]
 
 

@@ -5,15 +5,17 @@ on its output. Training quantizes at module boundaries only, which leaves gaps a
 """
 
 import math
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from qat_plugin.export.onnx.editing import redirect
 from qat_plugin.export.onnx.layout import DOMAIN
-from qat_plugin.export.traced.placeholders import Placeholders
+from qat_plugin.export.traced.placeholders import Placeholders, Static, container
+from qat_plugin.numerics.formats import get_format
 
 # These pick or rearrange values. Rounding keeps order, so it may come before them as well as after.
-_PICKS = {"Relu", "Clip", "MaxPool", "Slice", "Split", "Pad"}
+_PICKS = {"Relu", "Clip", "MaxPool", "Slice", "Split", "Pad", "Gather"}
 _PICKS |= {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "DepthToSpace"}
 _INTEGER_KERNELS = ("Conv", "ConvTranspose", "Gemm", "Add", "AveragePool")
 
@@ -30,6 +32,22 @@ def place_quantizers(graph: ir.Graph, placeholders: Placeholders) -> None:
             _bypass(node)
         elif node.op_type != "Clip":  # its bounds need not lie on the grid
             _carry_over(node, placeholders)
+
+
+def shift_to_unsigned(graph: ir.Graph, placeholders: Placeholders) -> None:
+    """Add 128 to signed bytes and to their zero points.
+
+    On x86, onnxruntime's kernels take uint8. It shifts int8 itself, but only codes that have one reader.
+    """
+    for node in graph.all_nodes():
+        if (index := _index(node)) is None:
+            continue
+        codes, scale, zero_point = placeholders[index]
+        if container(codes, whole_bytes=placeholders.whole_bytes).name == "int8":
+            shifted = replace(get_format("uint8"), min=codes.min + 128, max=codes.max + 128)
+            node.attributes.add(
+                ir.AttrInt64("index", placeholders.add(Static(shifted, scale, zero_point + 128)))
+            )
 
 
 def quantizer_of(value: ir.Value | None) -> int | None:

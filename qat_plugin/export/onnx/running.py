@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
+from qat_plugin.export.onnx.coverage import Product
 from qat_plugin.export.onnx.graph import Graph
 from qat_plugin.export.traced.copying import tensors_in
 from qat_plugin.extras import require
@@ -23,17 +25,34 @@ from qat_plugin.numerics.tiling import Tiling
 # Runtimes round some ties the other way. Over a deep 8-bit net, that leaves 35 to 45 dB.
 MATCH_DB = 25.0
 _ONNXRUNTIME_LACKS = ("FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2", "FLOAT8E8M0")
+_INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
 
 
-def open_session(path: Path) -> Any:
-    """An onnxruntime session on the CPU, with as many threads as torch has."""
+def open_session(path: Path, optimized: Path | None = None) -> Any:
+    """An onnxruntime session on the CPU, with as many threads as torch has. It can save the graph it runs."""
     onnxruntime = require("onnxruntime", extra="onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # its errors are raised too
     # By default MatMulNBits rounds its input to 8 bits.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if optimized is not None:
+        # The last level only changes memory layouts, and renames nodes as it does.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(optimized)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
+def float_products(graph: Graph, path: Path) -> list[Product]:
+    """Those that onnxruntime's optimizer gives no integer kernel, which would take the name of their node."""
+    if all(product.op.input is None for product in graph.products):  # spares a large model a second load
+        return graph.products
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        open_session(path, optimized := Path(folder, "optimized.onnx"))
+        nodes = ir.load(optimized).graph.all_nodes()
+        integer = {node.name for node in nodes if node.op_type in _INTEGER_KERNELS}
+    return [product for product in graph.products if product.node.name not in integer]
 
 
 def run_somewhere(graph: Graph, path: Path) -> tuple[str, list[Tensor]]:
