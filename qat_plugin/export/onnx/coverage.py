@@ -53,7 +53,7 @@ def _multipliers(node: ir.Node) -> Iterator[ir.Node]:
 def float_layers(
     model: nn.Module, program: torch.export.ExportedProgram, in_float: Collection[Product]
 ) -> tuple[str, ...]:
-    """The layers of these products, and those whose weights are not quantized at all, in the model's order."""
+    """The layers of these products, and those whose weights are not quantized, in the model's order."""
     names = program.graph_signature.inputs_to_parameters
     read = {names[it.name] for it in program.graph.nodes if it.name in names and it.users}
     matrices = {it for name in read if (it := model.get_parameter(name)).ndim > 1}
