@@ -11,9 +11,10 @@ from onnx_ir.passes import common as passes
 from torch import nn
 
 from qat_plugin.export.onnx import integer_io, opsets, tensorrt, tensorrt_rules, tracing
+from qat_plugin.export.onnx.coverage import Product, find_products
 from qat_plugin.export.onnx.layout import OnnxOp, emit
 from qat_plugin.export.onnx.lowering import lower
-from qat_plugin.export.onnx.placement import place_quantizers
+from qat_plugin.export.onnx.placement import place_quantizers, shift_to_unsigned
 from qat_plugin.export.onnx.recurrent import trace_as_onnx_ops
 from qat_plugin.export.traced.copying import Call, tensors_in
 from qat_plugin.export.traced.placeholders import Placeholders, Static
@@ -30,6 +31,7 @@ class Graph:
     call: Call
     expected: Any  # what the PyTorch model returned for `call`
     integer_io: dict[str, Static]
+    products: list[Product]
     for_tensorrt: bool
 
     def save(self, path: Path) -> None:
@@ -48,10 +50,10 @@ def build_graph(
     opset: int | None = None,
     quantized_io: bool = False,
     whole_bytes: bool = False,
-    engine: str | None = None,
+    for_tensorrt: bool = False,
 ) -> Graph:
     """Export a converted float32 model on the CPU. It is used up, so pass a copy."""
-    if (for_tensorrt := engine == "tensorrt") and quantized_io:
+    if for_tensorrt and quantized_io:
         raise ValueError(
             "quantized_io=True gives outputs zero points, which TensorRT refuses. Leave it out for a model "
             "of the engine 'tensorrt'."
@@ -75,11 +77,14 @@ def build_graph(
             integer_io.add_output_quantizers(result.graph, placeholders, tensors_in(expected))
         (tensorrt.place_quantizers if for_tensorrt else place_quantizers)(result.graph, placeholders)
         codes = integer_io.expose_codes(result, placeholders) if quantized_io else {}
+        if not for_tensorrt:
+            shift_to_unsigned(result.graph, placeholders)
         passes.RemoveUnusedNodesPass()(result)
+        products = [] if for_tensorrt else find_products(result.graph, model)
         passes.ClearMetadataAndDocStringPass()(result)  # the exporter notes stack traces, with local paths
         lower(result, placeholders, fences=not for_tensorrt)
     for tidy in (passes.RemoveUnusedNodesPass(), passes.DeduplicateInitializersPass(), passes.NameFixPass()):
         tidy(result)
     if for_tensorrt:
         tensorrt_rules.check(result)
-    return Graph(result, program.exported_program, call, expected, codes, for_tensorrt)
+    return Graph(result, program.exported_program, call, expected, codes, products, for_tensorrt)
