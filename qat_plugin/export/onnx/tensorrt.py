@@ -55,7 +55,8 @@ def _stored(op: IntegerOp, folded: bool) -> Stored:
         weight = replace(weight, codes=op.layout.as_stored(weight.codes))
     elif isinstance(product, Linear | ConvTranspose):
         weight = weight.transposed()
-    return Stored(**vars(weight) | {"scale_format": "float32"}, name=f"{op.name}.weight".lstrip("."))
+    weight = replace(weight, scale_format="float32")  # which holds the others exactly, and takes a gain
+    return Stored(**vars(weight), name=f"{op.name}.weight".lstrip("."))
 
 
 def _times(weight: QuantizedTensor, gain: Tensor) -> QuantizedTensor:
