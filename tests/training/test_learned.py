@@ -105,9 +105,9 @@ def test_two_bit_presets_waste_no_code(tmp_path):
     assert first.weight_codes(layer)[0].unique().tolist() == [-2, -1, 0, 1]
 
     sweep, after_relu, signed = torch.linspace(-50, 50, 10001), second.input.quantizer, first.input.quantizer
-    assert (after_relu(sweep).unique() / after_relu.scale).round().tolist() == [0, 1, 2, 3]
-    assert len(signed(sweep).unique()) == 4
-    assert signed(sweep).min() < 0 < signed(sweep).max()
+    assert (after_relu.quantize(sweep).value.unique() / after_relu.scale).round().tolist() == [0, 1, 2, 3]
+    assert len(signed.quantize(sweep).value.unique()) == 4
+    assert signed.quantize(sweep).value.min() < 0 < signed.quantize(sweep).value.max()
     assert signed.zero_point != signed.zero_point.round()  # it has trained
 
 
