@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qat_plugin.config.targets import Target, target_of
+from qat_plugin.config.targets import Target, TensorRT, target_of
 from qat_plugin.config.values import check_flags
 from qat_plugin.export.files import write_together
 from qat_plugin.export.traced.copying import Call, reference_copy
@@ -25,7 +25,7 @@ class _Outcome(NamedTuple):
 class OnnxCheck(_Outcome):
     """How an exported graph ran on the example input. It unpacks as `opset, runtime, sqnr_db`."""
 
-    # The modules whose products onnxruntime computes in float. None if it did not run the graph.
+    # The modules whose products onnxruntime computes in float. None if it did not optimize the graph.
     float_layers: tuple[str, ...] | None = None
 
     def __repr__(self) -> str:
@@ -44,7 +44,8 @@ def export_onnx(
     """Write a prepared or converted model, or any part of one, as a Q/DQ graph. The model is not changed.
 
     The graph passes ONNX's checker and is run once against the PyTorch model; a mismatch gives a warning.
-    So does an integer layer that onnxruntime runs in float.
+    So does an integer layer that onnxruntime runs in float. For the engine `tensorrt`, the graph is written
+    and checked by TensorRT's rules instead.
 
     Args:
         path: Any path or URL that fsspec opens. Above 2 GB, the weights go into `<path>.data`.
@@ -69,6 +70,7 @@ def export_onnx(
         opset=opset,
         quantized_io=quantized_io,
         whole_bytes=target.runtime == "ort",
+        for_tensorrt=isinstance(target, TensorRT),
     )
     with tempfile.TemporaryDirectory() as folder:
         local = Path(folder, os.path.basename(path))
@@ -76,7 +78,7 @@ def export_onnx(
         runtime, results = running.run_somewhere(graph, local)
         # Before the file is replaced, since a warning may be set to raise.
         check = OnnxCheck(graph.model.opset_imports[""], runtime, running.compare(graph, results, runtime))
-        if runtime == "onnxruntime":
+        if runtime == "onnxruntime" and not graph.for_tensorrt:
             in_float = running.float_products(graph, local)
             check.float_layers = coverage.float_layers(copy, graph.program, in_float)
             coverage.warn_of(in_float, target)

@@ -28,7 +28,7 @@ _ONNXRUNTIME_LACKS = ("FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2", "FLOAT8E8M0")
 _INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
 
 
-def open_session(path: Path, optimized: Path | None = None) -> Any:
+def open_session(path: Path, optimized: Path | None = None, *, fuse: bool = True) -> Any:
     """An onnxruntime session on the CPU, with as many threads as torch has. It can save the graph it runs."""
     onnxruntime = require("onnxruntime", extra="onnx")
     options = onnxruntime.SessionOptions()
@@ -36,6 +36,8 @@ def open_session(path: Path, optimized: Path | None = None) -> Any:
     options.log_severity_level = 4  # its errors are raised too
     # By default MatMulNBits rounds its input to 8 bits.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if not fuse:  # each op then computes what ONNX says, and no fused kernel saturates without VNNI
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if optimized is not None:
         # The last level only changes memory layouts, and renames nodes as it does.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -59,7 +61,7 @@ def run_somewhere(graph: Graph, path: Path) -> tuple[str, list[Tensor]]:
     """Run the example in onnxruntime, else in onnx.reference. Return which it was, and the outputs."""
     if importlib.util.find_spec("onnxruntime") and not _types(graph.model) & {*_ONNXRUNTIME_LACKS}:
         try:
-            return "onnxruntime", run_example(graph, open_session(path))
+            return "onnxruntime", run_example(graph, open_session(path, fuse=not graph.for_tensorrt))
         except Exception as error:  # its errors share no base class
             warnings.warn(
                 f"onnxruntime cannot run this graph, so onnx.reference checks it: {error}", stacklevel=3
