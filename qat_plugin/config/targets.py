@@ -179,7 +179,16 @@ TARGETS = {
         Target("fbgemm", "fbgemm", None, _BYTES, _BYTES, seven_bit_weights=True, convs_write_codes=True),
         Target("onednn", "onednn", None, _BYTES, _BYTES, seven_bit_weights=True),
         Target("qnnpack", "qnnpack", None, _BYTES, _BYTES, convs_write_codes=True),
-        Target("onnxruntime", "reference", "ort", _ORT, _ORT, seven_bit_weights=True, convs_write_codes=True),
+        Target(
+            "onnxruntime",
+            "reference",
+            "ort",
+            _ORT,
+            _ORT,
+            seven_bit_weights=True,
+            convs_write_codes=True,
+            quantizes_model_outputs=True,
+        ),
         _tensorrt(),
         Target("reference", "reference"),
     )

@@ -212,10 +212,18 @@ class _Planner:
         """Runtimes average codes. That is worth a quantizer inside the model, but not at its end."""
         return node.kind == "average" and not self.graph.reaches_layer.isdisjoint(node.outputs)
 
+    def _forks(self, value: int) -> bool:
+        """Whether the way to `value` branches, so that a graph cannot move its quantizer back along it."""
+        earlier = [*self.graph.upstream(value, _STAYS_INTEGER)][1:]
+        readers = map(self.graph.sole_consumer, earlier)
+        return any(reader is None or len(reader.outputs) > 1 for reader in readers)
+
     def _before_layer(self, node: Node) -> None:
         if not self._takes_codes(node):
             self._quantize_results(node)
             return
+        if self.facts.target.runtime and any(map(self._forks, node.inputs)):
+            self._quantize_results(node)
         for value in node.inputs:
             readers = {reader.name for reader in self.graph.consumers[value] if reader.kind == "layer"}
             if value in self.writer and len(readers) > 1:
