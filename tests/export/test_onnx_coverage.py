@@ -1,4 +1,4 @@
-"""Which layers a default onnxruntime session runs in integers, and what the check and the report say of it."""
+"""Which layers a default onnxruntime session runs in integers, and what check and report say of it."""
 
 import pickle
 import warnings
@@ -65,7 +65,13 @@ def test_the_check_names_the_float_layers_and_the_fix_works(path):
 def test_layers_that_are_meant_to_be_float_are_listed_without_a_warning(path):
     x, model = torch.randn(4, 32), nn.Sequential(*(nn.Linear(32, 32) for _ in range(5)))
     model[4].unused = nn.Linear(2, 2)
-    rules = [Rule("0", None), Rule("1", "w4"), Rule("2", "fp8"), Rule("3", "w8a8-dynamic"), Rule("*.unused", None)]
+    rules = [
+        Rule("0", None),
+        Rule("1", "w4"),
+        Rule("2", "fp8"),
+        Rule("3", "w8a8-dynamic"),
+        Rule("*.unused", None),
+    ]
     assert export_onnx(trained(model, x, rules=rules), path, x).float_layers == ("0", "1", "2", "3")
 
 
@@ -112,6 +118,27 @@ def test_every_convolution_runs_in_integers_with_the_onnxruntime_engine(path, bu
     ops, result = in_default_session(path, x)
     assert ops["QLinearConv"] == sum(isinstance(module, nn.Conv2d) for module in model.modules())
     assert sqnr(model(x)[0] if build is Yolo else model(x), result) > 35
+
+
+class Forks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sources = nn.ModuleList(nn.Conv2d(3, 4, 1) for _ in range(4))
+        self.readers = nn.ModuleList(nn.Conv2d(2, 2, 1) for _ in range(4))
+        self.last = nn.Linear(4, 2)
+
+    def forward(self, x):
+        a, b, c, d = (source(x) for source in self.sources)
+        parts = a.chunk(2, 1)[0], b[:, :2].relu(), b[:, 2:], c[:, [3, 0]]
+        return self.last(d[:, :, -1, -1]), [read(it) for read, it in zip(self.readers, parts, strict=True)]
+
+
+@pytest.mark.slow
+def test_results_that_are_split_or_indexed_on_their_way_to_a_layer_are_codes(path):
+    model = trained(Forks(), images(), engine="onnxruntime")
+    assert export_onnx(model, path, images()).float_layers == reported_as_float(model) == ()
+    ops, result = in_default_session(path, images())
+    assert ops["QLinearConv"] == 8 and sqnr(model(images())[0], result) > 40
 
 
 def test_the_report_says_whose_kernels_it_counts(tmp_path):

@@ -15,7 +15,7 @@ from qat_plugin.export.traced.placeholders import Placeholders, Static, containe
 from qat_plugin.numerics.formats import get_format
 
 # These pick or rearrange values. Rounding keeps order, so it may come before them as well as after.
-_PICKS = {"Relu", "Clip", "MaxPool", "Slice", "Split", "Pad", "Gather"}
+_PICKS = {"Relu", "Clip", "MaxPool", "Slice", "Split", "Pad", "Gather", "GatherND"}
 _PICKS |= {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "DepthToSpace"}
 _INTEGER_KERNELS = ("Conv", "ConvTranspose", "Gemm", "Add", "AveragePool")
 
