@@ -48,6 +48,9 @@ class Target:
     seven_bit_weights: bool = False
     # Its convolutions write codes only, so each needs a quantizer on its output.
     convs_write_codes: bool = False
+    linears_write_codes: bool = False  # the same for its Linears with static inputs
+    # Those layers get that quantizer even where the model returns their result, which is then rounded.
+    quantizes_model_outputs: bool = False
 
     def fit(self, scheme: Scheme | str) -> Scheme:
         """What a preset's name means here. A scheme that is spelt out is never changed."""

@@ -7,6 +7,7 @@ model still computes what was trained: it follows the tensors that really arrive
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from qat_plugin.config.qparams import Dynamic, Fixed
@@ -111,16 +112,19 @@ class _Planner:
                 self._before_layer(node)
                 if self._takes_codes(node):
                     self.writer.update(dict.fromkeys(node.outputs, node.name))
-            elif not self.graph.is_model_op(node) or not (writer := next(filter(None, writers), None)):
+            elif not (writer := next(filter(None, writers), None)):
                 continue
+            elif node.kind == "output" or not self.graph.is_model_op(node):
+                if self.facts.target.quantizes_model_outputs:
+                    self._quantize_results(node)
             elif node.kind in ("add", "cat"):
                 self._join(node, writer)
             elif node.kind in _STAYS_INTEGER or (node.kind == "norm" and node.name in folded):
                 self.writer.update(dict.fromkeys(node.outputs, writer))
             elif self._pools_codes(node):
                 self._quantize(node.inputs[0], writer)
-            elif node.kind != "output":
-                self._quantize_conv_results(node)
+            else:
+                self._quantize_results(node)
 
     def share_inputs(self) -> None:
         first_reader: dict[tuple[tuple[int, ...], QuantSpec], str] = {}
@@ -185,7 +189,8 @@ class _Planner:
         return found
 
     def finish(self, notes: list[str]) -> Plan:
-        self.plan.shares, self.plan.notes = {point: self._leader(point) for point in self.plan.shares}, notes
+        self.plan.shares = {point: self._leader(point) for point in self.plan.shares}
+        self.plan.notes = [*notes, *dict.fromkeys(self.plan.notes)]
         for name, op in self.facts.ops.items():
             spec, point = op.activation, f"{name}:input"
             if spec is None or spec.granularity != "tensor" or spec.codes.is_float:
@@ -206,7 +211,7 @@ class _Planner:
 
     def _before_layer(self, node: Node) -> None:
         if not self._takes_codes(node):
-            self._quantize_conv_results(node)
+            self._quantize_results(node)
             return
         for value in node.inputs:
             readers = {reader.name for reader in self.graph.consumers[value] if reader.kind == "layer"}
@@ -224,7 +229,7 @@ class _Planner:
         fits = all(self._grid(value) or self._boundary(value) for value in node.inputs)
         if stream or not fits or result in self.floats or result not in self.read_as_codes:
             self.declined.add(result)
-            self._quantize_conv_results(node)
+            self._quantize_results(node)
             return
         points = [self._quantize(value, self.writer.get(value, writer)) for value in node.inputs]
         self.writer[result] = writer
@@ -233,9 +238,15 @@ class _Planner:
             self.plan.shares.update(dict.fromkeys(others, first))
             self.point_of[result] = first
 
-    def _quantize_conv_results(self, node: Node) -> None:
-        for value in filter(self._is_conv_result, node.inputs if self.facts.target.convs_write_codes else ()):
-            self._quantize(value, self.writer[value])
+    def _quantize_results(self, node: Node) -> None:
+        """Quantize the inputs of a float op that come from layers whose kernels write codes only."""
+        for value in node.inputs:
+            if (layer := self._writes_codes_only(value)) is None:
+                continue
+            way = list(self.graph.upstream(value, _STAYS_INTEGER))
+            free = list(takewhile(lambda earlier: earlier not in self.floats, way))
+            if not any(self._quantize(earlier, self.writer[value]) for earlier in free) and free == way:
+                self.plan.notes.append(f"{layer} writes floats, as no module can quantize its result")
 
     def _quantize(self, value: int, writer: str) -> str | None:
         """Put a quantizer on a module that returns `value`, if one does, and return its point."""
@@ -274,10 +285,13 @@ class _Planner:
         )
         return next(filter(None, points), None)
 
-    def _is_conv_result(self, value: int) -> bool:
-        layer = self.graph.origin(value, (*_STAYS_INTEGER, "norm"))
-        is_conv = layer is not None and layer.kind == "layer" and self.facts.ops[layer.name].is_conv
-        return is_conv and value in self.writer
+    def _writes_codes_only(self, value: int) -> str | None:
+        """The layer whose result `value` is, if the target has no kernel for it that writes floats."""
+        layer, target = self.graph.origin(value, (*_STAYS_INTEGER, "norm")), self.facts.target
+        if layer is None or layer.kind != "layer" or value not in self.writer:
+            return None
+        is_conv = self.facts.ops[layer.name].is_conv
+        return layer.name if (target.convs_write_codes if is_conv else target.linears_write_codes) else None
 
     def _leader(self, point: str) -> str:
         while point in self.plan.shares:
