@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from qat_plugin.model import tree
+from qat_plugin.model.frozen_norm import frozen_eps
 from qat_plugin.model.sharding import whole
 from qat_plugin.model.weight_op import WeightOp
 from qat_plugin.numerics.tensor import along
@@ -22,7 +23,11 @@ def is_foldable(module: nn.Module) -> bool:
     forward = type(module).forward
     stock = forward in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward) and not module._modules
     timms = getattr(forward, "__qualname__", "") == "BatchNormAct2d.forward" and "timm." in forward.__module__
-    return (stock or timms) and module.running_mean is not None
+    return module.running_mean is not None if stock or timms else frozen_eps(module) is not None
+
+
+def uses_batch_statistics(norm: nn.Module) -> bool:
+    return norm.training and isinstance(norm, _BatchNorm)
 
 
 def norm_affine(norm: nn.Module, param_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -32,7 +37,13 @@ def norm_affine(norm: nn.Module, param_dtype: torch.dtype | None = None) -> tupl
         for t in (getattr(norm, key) for key in ("running_mean", "running_var", "weight", "bias"))
     )
     assert mean is not None and variance is not None
-    gain = torch.rsqrt(variance + norm.eps)  # type: ignore[operator]
+    eps = norm.eps if isinstance(norm, _BatchNorm) else frozen_eps(norm)
+    if eps is None:
+        raise ValueError(
+            f"The plan folds a BatchNorm where this model has a {type(norm).__name__}, which computes "
+            "something else. Use the model that was trained."
+        )
+    gain = torch.rsqrt(variance + eps)
     gain = gain if gamma is None else gain * gamma.to(param_dtype or gamma.dtype).float()
     return gain, -mean * gain if beta is None else beta - mean * gain
 

@@ -20,6 +20,7 @@ from qat_plugin.model.flow import op_kinds
 from qat_plugin.model.flow.multiply_adds import ProductCounter
 from qat_plugin.model.flow.outside_use import OutsideUse
 from qat_plugin.model.flow.signals import Meter, Signal
+from qat_plugin.model.frozen_norm import frozen_eps
 from qat_plugin.model.hooks import around_calls
 from qat_plugin.model.tree import attachment, named_modules, state_of, weight_ops
 from qat_plugin.numerics.sampling import thin
@@ -73,6 +74,7 @@ class Recorder(TorchFunctionMode):
         )
         self._meter = Meter()
         self._modules = named_modules(model)
+        self._frozen_norms = {name for name, it in self._modules.items() if frozen_eps(it) is not None}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -130,6 +132,9 @@ class Recorder(TorchFunctionMode):
         name, module, tensors = op_kinds.name_of(func), self._modules[self._where], _floats((args, kwargs))
         outputs = _floats(args[0] if name == "setitem" else result)
         self._meter.note_op(kind, tensors, outputs)
+        if self._stack and self._where in self._frozen_norms:
+            self._note_part_of_norm(tensors, outputs)
+            return
         if name == "batch_norm" and is_foldable(module):
             self._add("norm", tensors[:1], outputs, name=self._where)
             return
@@ -145,6 +150,16 @@ class Recorder(TorchFunctionMode):
             kind = "other"
         bounds = op_kinds.clamp_bounds(func, args, kwargs) if kind == "clamp" else None
         self._add(kind, inputs, outputs, bounds=bounds)
+
+    def _note_part_of_norm(self, tensors: list[Tensor], outputs: list[Tensor]) -> None:
+        """The ops that a frozen BatchNorm runs on the data, before it calls its children, make one node."""
+        name, first_value = self._stack[-1]
+        for tensor in [t for t in tensors if self._is_known(t)][:1]:
+            if self._values[tensor] < first_value:
+                self._add("norm", [tensor], outputs, name=name)
+            else:
+                for output in outputs:
+                    self._values[output] = self._values[tensor]
 
     def _note_return(self, name: str, module: nn.Module, output: Any, first_value: int) -> None:
         self.record.calls[name] += 1

@@ -1,0 +1,99 @@
+"""Recognizing a frozen BatchNorm by what it computes.
+
+torchvision, timm, detectron2 and each relative of DETR have a class of their own for it, with no common base.
+Some keep eps in their code, so that is measured too.
+"""
+
+import functools
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import _disable_current_modes
+
+from qat_plugin.numerics.interception import untraced
+
+_BUFFERS = ("running_mean", "running_var", "weight", "bias")  # in the order of `F.batch_norm`
+_SETTINGS = (bool, int, float, str, type(None))
+_TINY_VARIANCE = 2.0**-20  # an eps of 0 is common, and beside this any other shows in full
+
+
+@torch.compiler.assume_constant_result
+def frozen_eps(module: nn.Module) -> float | None:
+    """The eps of a module that normalizes by its buffers in either mode, and then calls each child in turn.
+
+    None for any other module.
+    """
+    if module._parameters or "forward" in vars(module) or isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return None
+    if any(module._buffers.get(key) is None for key in _BUFFERS) or module.get_buffer("weight").ndim != 1:
+        return None
+    settings = tuple(
+        (key, value) for key, value in vars(module).items() if type(value) in _SETTINGS and key != "training"
+    )
+    children = tuple(key for key, child in module._modules.items() if child is not None)
+    with untraced():
+        return _measure(type(module), settings, children, len(module.get_buffer("weight")))
+
+
+@functools.cache
+def _measure(cls: Any, settings: Any, children: tuple[str, ...], channels: int) -> float | None:
+    """Try the class's code on a stand-in, so that no real module or hook sees these calls."""
+    if len(inspect.signature(cls.forward).parameters) != 2:
+        return None
+    stand_in = object.__new__(cls)
+    nn.Module.__init__(stand_in)
+    vars(stand_in).update(settings)
+    stand_in._modules.update({key: _Step(index) for index, key in enumerate(children)})
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.random.fork_rng([]):
+        for spatial in ((3, 5), (3,), (3, 5, 7), ()):
+            try:
+                if (eps := _fitting_eps(stand_in, (2, channels, *spatial))) is not None:
+                    return eps
+            except Exception:  # its code is for another rank, or needs more than a BatchNorm holds
+                continue
+    return None
+
+
+class _Step(nn.Module):
+    """Stands in for a child. No two of these commute, so the result shows their order."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.factor = -(2.0 ** (index + 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.factor * x + 1
+
+
+def _fitting_eps(module: nn.Module, shape: tuple[int, ...]) -> float | None:
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator, dtype=torch.float64, device="cpu")
+
+    def run(x: Tensor, *buffers: Tensor) -> Tensor:
+        module._buffers.update({key: it.clone() for key, it in zip(_BUFFERS, buffers, strict=True)})
+        y = module.forward(x.clone())
+        for step in reversed(list(module.children())):
+            y = (y - 1) / step.factor
+        return y.double()
+
+    x, zeros = noise(*shape), 0 * noise(shape[1])
+    gain = float(run(torch.ones_like(x), zeros, zeros + _TINY_VARIANCE, zeros + 1, zeros).flatten()[0])
+    eps = max(0.0, round(gain**-2 - _TINY_VARIANCE, 18))
+    # Values of all sizes, so that a clamp or an activation in its own code shows.
+    x = x * (3 * noise(*shape)).exp()
+    mean, variance, weight, bias = noise(4, shape[1])
+    buffers = mean, (3 * variance).exp(), weight, bias
+    expected = F.batch_norm(x, mean, buffers[1] + eps, weight, bias, eps=math.ulp(0))
+    for training in (False, True):
+        module.training = training
+        y = run(x, *buffers)
+        unchanged = all(map(torch.equal, buffers, module._buffers.values()))
+        if y.shape != x.shape or not unchanged or not torch.allclose(y, expected, 1e-5, 1e-5):
+            return None
+    return eps
