@@ -11,7 +11,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from qat_plugin.config.qparams import Fixed
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets import exchanges_codes
-from qat_plugin.model.batchnorm import Fold, gain_in_codes, norm_affine, rounded_bias
+from qat_plugin.model.batchnorm import Fold, gain_in_codes, norm_affine, rounded_bias, uses_batch_statistics
 from qat_plugin.model.layout import Qparams, WeightLayout, rows_of, tiled_shape, weight_tiling
 from qat_plugin.model.sharding import whole
 from qat_plugin.model.state import ModelState
@@ -175,7 +175,7 @@ class FakeQuantOp:
         assert self.input is not None
         quantizer, norm = self.input.quantizer, self.norm
         # In train mode BatchNorm takes off the batch's mean, and any change of bias with it.
-        if quantizer.scale is None or (bias is None if norm is None else norm.training):
+        if quantizer.scale is None or (bias is None if norm is None else uses_batch_statistics(norm)):
             return bias
         step = quantizer.qparams(weight_scale)[0].detach() * weight_scale
         fold = None if norm is None else Fold(*norm_affine(norm), gain_in_codes(self))
