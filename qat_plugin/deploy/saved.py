@@ -26,7 +26,9 @@ from qat_plugin.inference.stored import FrozenQuantizer, PackedWeight
 from qat_plugin.model import tree
 from qat_plugin.model.batchnorm import is_foldable
 from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layers.base import swap_class
 from qat_plugin.model.layers.own_forward import may_be_unstored
+from qat_plugin.model.layers.window_attention import WindowAttention
 from qat_plugin.model.layout import WeightLayout
 from qat_plugin.model.tree import evaluating
 
@@ -109,6 +111,10 @@ def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
 def _build(model: nn.Module, description: dict[str, Any], stored: dict[str, Tensor]) -> nn.Module:
     tensors = stored | {key: stored[first] for key, first in description["aliases"].items()}
     result = assemble(model, _Loader(model, description, tensors).parts())
+    for name, module in tree.named_modules(result).items():
+        # In older files it multiplied by its children's rounded weights, and their inputs stayed float.
+        if isinstance(module, WindowAttention) and name not in description.get("window_attention", ()):
+            swap_class(module, ())
     expected = result.state_dict(keep_vars=True)
     for key in {**expected, **tensors}:
         saved, wanted = (tuple(side[key].shape) if key in side else "missing" for side in (tensors, expected))
@@ -140,7 +146,9 @@ def _describe(model: nn.Module) -> dict[str, Any]:
         for name, attached in attachments.items()
         if attached.ops
     }
+    windows = [name for module, name in names.items() if isinstance(module, WindowAttention)]
     return {
+        **({"window_attention": windows} if windows else {}),
         "engine": next(attached.engine for attached in attachments.values() if attached.engine),
         "layers": layers,
         "outputs": {name: index(it.output.spec) for name, it in attachments.items() if it.output},

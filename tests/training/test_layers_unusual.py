@@ -9,7 +9,6 @@ from timm.layers import BatchNormAct2d, Conv2dSame, StdConv2d
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
-from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 from qat_plugin import QATCallback, Rule, calibrate, convert, prepare, register_layer
 from qat_plugin.model import tree
@@ -162,14 +161,6 @@ def test_only_a_reader_of_a_weights_values_keeps_it_float(read, counts, how):
     calibrate(prepare(model, WEIGHTS_ONLY), [x])
     assert list(coverage(model).float_layers) == ["read_from"] * counts
     torch.testing.assert_close(convert(model)(x), model(x))
-
-
-def test_swin_attention_keeps_its_behaviour(tmp_path):
-    model = nn.Sequential(ShiftedWindowAttention(8, [2, 2], [1, 1], 2), nn.Linear(8, 4)).eval()
-    x = torch.randn(2, 4, 4, 8)
-    prepared = quantized(model, x)
-    assert coverage(prepared).float_layers.keys() == {"0", "0.qkv", "0.proj"}
-    assert torch.equal(assert_deploys(prepared, model, tmp_path, x)[0](x), model[0](x))
 
 
 class Penalized(Classifier):

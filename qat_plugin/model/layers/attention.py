@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qat_plugin.model.layers.base import Layer, runs_forward_of
+from qat_plugin.model.layers.base import Layer, runs_forward_of, swap_class
+from qat_plugin.model.layers.window_attention import WindowAttention
 from qat_plugin.model.layout import WeightLayout
 from qat_plugin.numerics import products
 
@@ -82,8 +83,10 @@ class Attention(Layer):
 
 
 def avoid_fused_paths(containers: Iterable[nn.Module]) -> None:
-    """In eval without gradients, torch's encoder layers call none of their children: they would run float."""
+    """Make these call their layers. Swin's attention never does, nor torch's encoder layers in inference."""
     for module in containers:
+        if WindowAttention.accepts(module):
+            swap_class(module, (WindowAttention,))
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
         # Any hook turns the fused path off.

@@ -12,16 +12,25 @@ from qat_plugin.model.tree import Attachment
 from qat_plugin.model.weight_op import PreparedOp
 
 
-class Layer(nn.Module):
+class Mixin(nn.Module):
+    """A forward that `swap_class` puts in front of a module's own."""
+
+    float_class: ClassVar[type[nn.Module]]
+    mixins: ClassVar[tuple[type["Layer"], ...]]
+    prefix: ClassVar[str] = "QAT"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The class is made at run time, so pickle is told how to make it again.
+        return _new_layer, (self.mixins, self.float_class), self.__getstate__()
+
+
+class Layer(Mixin):
     """A mixin that reroutes one kind of layer through its weight ops.
 
     The same forward serves training, deployment and export: only the `WeightOp`s differ.
     """
 
     _qat: Attachment
-    float_class: ClassVar[type[nn.Module]]
-    mixins: ClassVar[tuple[type["Layer"], ...]]
-    prefix: ClassVar[str] = "QAT"
     note: ClassVar[str | None] = None  # for the plan
     parts: ClassVar[tuple[str, ...]] = ()  # children that belong to this layer, and are no layers themselves
 
@@ -49,10 +58,6 @@ class Layer(nn.Module):
         """Take out of a converted layer's attributes any other hold that they have on its float weights."""
         return state
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # The class is made at run time, so pickle is told how to make it again.
-        return _new_layer, (self.mixins, self.float_class), self.__getstate__()
-
 
 def runs_forward_of(module: nn.Module, *classes: type, methods: tuple[str, ...] = ("forward",)) -> bool:
     """Whether `module` is one of `classes`, and neither a subclass nor the instance replaces their code."""
@@ -64,7 +69,7 @@ def runs_forward_of(module: nn.Module, *classes: type, methods: tuple[str, ...] 
 
 
 def float_class(module: nn.Module) -> Any:
-    if isinstance(module, Layer):
+    if isinstance(module, Mixin):
         return module.float_class
     return next(cls for cls in type(module).__mro__ if not _is_added_by_torch(cls))
 
