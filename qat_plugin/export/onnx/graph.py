@@ -53,8 +53,7 @@ def build_graph(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         tracing.check_leaves(call.args, "The argument ")
         tracing.check_leaves(call.kwargs, "The argument ")
-        args, kwargs = call.in_float32()
-        expected = model(*args, **kwargs)
+        expected = tracing.expected_output(model, call.in_float32())
         tracing.check_leaves(expected, "The model's output")
         make_traceable(model, placeholders, OnnxOp)
         trace_as_onnx_ops(model)

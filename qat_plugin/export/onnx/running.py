@@ -13,6 +13,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
+from qat_plugin.export.onnx.detections import pair_rows
 from qat_plugin.export.onnx.graph import Graph
 from qat_plugin.export.traced.copying import tensors_in
 from qat_plugin.extras import require
@@ -66,7 +67,8 @@ def run_example(graph: Graph, session: Any) -> list[Tensor]:
 def compare(graph: Graph, results: Sequence[Tensor], runtime: str) -> float:
     """Return the worst output's SQNR in dB, or that of a channel that is lost. Warn of a mismatch."""
     findings = []
-    outputs = zip(graph.model.graph.outputs, tensors_in(graph.expected), results, strict=True)
+    paired = pair_rows(graph.program, tensors_in(graph.expected), results)
+    outputs = zip(graph.model.graph.outputs, *paired, strict=True)
     for value, expected, result in outputs:
         decibels = _sqnr(expected, result)
         findings.append((decibels, f"{value.name!r} agrees to only {decibels:.1f} dB"))
