@@ -35,8 +35,9 @@ def frozen_eps(module: nn.Module) -> float | None:
         (key, value) for key, value in vars(module).items() if type(value) in _SETTINGS and key != "training"
     )
     children = tuple(key for key, child in module._modules.items() if child is not None)
+    cls: Any = type(module)
     with untraced():
-        return _measure(type(module), settings, children, len(module.get_buffer("weight")))
+        return _measure(cls, settings, children, len(module.get_buffer("weight")))
 
 
 @functools.cache
@@ -93,7 +94,7 @@ def _fitting_eps(module: nn.Module, shape: tuple[int, ...]) -> float | None:
     for training in (False, True):
         module.training = training
         y = run(x, *buffers)
-        unchanged = all(map(torch.equal, buffers, module._buffers.values()))
+        unchanged = all(map(torch.equal, buffers, module.buffers(recurse=False)))
         if y.shape != x.shape or not unchanged or not torch.allclose(y, expected, 1e-5, 1e-5):
             return None
     return eps

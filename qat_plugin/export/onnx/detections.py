@@ -47,7 +47,8 @@ class StableTopK(TorchFunctionMode):
 
 def _top_k(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     ordered = input.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k).contiguous() for part in ordered])
+    values, indices = (part.narrow(dim, 0, k).contiguous() for part in ordered)
+    return torch.return_types.topk((values, indices))
 
 
 def pair_rows(
