@@ -6,7 +6,16 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from qat_plugin.inference.kernels import compiled, onednn, quint8, reference, rewrites, saturation, scaling
+from qat_plugin.inference.kernels import (
+    avx512,
+    compiled,
+    onednn,
+    quint8,
+    reference,
+    rewrites,
+    saturation,
+    scaling,
+)
 from qat_plugin.inference.kernels.dynamic import DynamicKernel
 from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Kernel, Shape
 from qat_plugin.inference.kernels.reference import Pair, ReferenceKernel, dequantize
@@ -18,7 +27,10 @@ __all__ = [
     "DynamicKernel",
     "WeightKernel",
     "add",
+    "average",
     "dequantize",
+    "gate",
+    "look_up",
     "max_pool",
     "quantize",
     "resolve_engine",
@@ -51,6 +63,8 @@ def select_kernel(engine: str, product: IntegerProduct, output: Grid | None, inp
     backend = resolve_engine(engine)
     if engine == "auto" and isinstance(product.op, Linear) and _available("fbgemm"):
         backend = "fbgemm"  # As fast as oneDNN on many rows, and two to four times faster on one.
+    elif engine == "auto" and _available("avx512"):
+        backend = "avx512"
     if backend == "reference":
         return ReferenceKernel(product, output)
     reason = scaling.refusal(product, output) if product.weight.is_cpu else "not on the CPU"
@@ -106,6 +120,24 @@ def add(engine: str, a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: G
     return reference.add(a, a_grid, b, b_grid, output)
 
 
+def look_up(codes: Tensor, table: Tensor) -> Tensor:
+    """`table[codes]`, for a table of 256 codes or floats."""
+    found = compiled.look_up(codes, table)
+    return reference.look_up(codes, table) if found is None else found
+
+
+def average(codes: Tensor, table: Tensor) -> Tensor:
+    """The mean of the floats `table[codes]` over each image's pixels, as [batch, channels, 1, 1]."""
+    means = compiled.average(codes, table)
+    return reference.average(codes, table) if means is None else means
+
+
+def gate(codes: Tensor, table: Tensor, gates: Tensor, output: Grid) -> Tensor:
+    """The floats `table[codes]` times float32 gates [batch, channels, 1, 1], as codes on `output`."""
+    gated = compiled.gate(codes, table, gates, output)
+    return reference.gate(codes, table, gates, output) if gated is None else gated
+
+
 def max_pool(
     engine: str,
     codes: Tensor,
@@ -128,6 +160,8 @@ def _pair(value: int | Sequence[int]) -> Pair:
 def _available(backend: str) -> bool:
     if backend == "onednn":
         return onednn.available()
+    if backend == "avx512":
+        return avx512.library() is not None
     return backend == "reference" or quint8.available(backend)
 
 
@@ -159,6 +193,8 @@ def _rewritten(backend: str, output: Grid | None, product: IntegerProduct, shape
 def _first_exact(backend: str, output: Grid | None, product: IntegerProduct, shape: Shape) -> Kernel:
     wide = int(product.weight.min()) < -64 or int(product.weight.max()) > 64
     family, reasons = saturation.family(product), []
+    if backend == "avx512" and not avx512.runs(product, output):
+        backend = "onednn"
     candidates: list[Callable[[], Kernel]] = []
     for candidate in filter(_available, dict.fromkeys((backend, "onednn", "fbgemm"))):
         if reason := _refusal(candidate, product, output):
@@ -175,12 +211,16 @@ def _first_exact(backend: str, output: Grid | None, product: IntegerProduct, sha
 
 
 def _refusal(backend: str, product: IntegerProduct, output: Grid | None) -> str | None:
+    if backend == "avx512":
+        return None
     return onednn.refusal(product) if backend == "onednn" else quint8.refusal(backend, product, output)
 
 
 def _pack(backend: str, output: Grid | None, product: IntegerProduct, shape: Shape) -> Kernel:
     if backend in ("onednn", "x86") and rewrites.Subsampled.fits(product):  # x86 may hand it to oneDNN
         return rewrites.Subsampled(product, shape, partial(_pack, backend, output))
+    if backend == "avx512":
+        return avx512.Avx512Kernel(product, output)
     if backend == "onednn":
         return onednn.OnednnKernel(product, output, shape)
     return quint8.Quint8Kernel(backend, product, output)

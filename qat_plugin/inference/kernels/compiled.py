@@ -17,6 +17,10 @@ _SIGNATURES = {
     "quantize": "ppnfiiii",
     "quantize_images": "ppnnfiiii",
     "add": "pppnfififiiii",
+    "look_up": "pppni",
+    "look_up_floats": "pppni",
+    "average": "pppnnni",
+    "gate": "ppppnnnfiiii",
     "quantize_rows": "ppppnniiifi",
     "rescale_rows": "pppppnni",
 }
@@ -49,6 +53,36 @@ def add(a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tenso
     y = torch.empty_like(a)
     grids = (*a_grid[:2], *b_grid[:2], *output)
     kernels.add(a.data_ptr(), b.data_ptr(), y.data_ptr(), a.numel(), *grids, torch.get_num_threads())
+    return y
+
+
+def look_up(codes: Tensor, table: Tensor) -> Tensor | None:
+    if (kernels := _kernels_for(codes, torch.uint8)) is None:
+        return None
+    y = torch.empty_like(codes, dtype=table.dtype)
+    run = kernels.look_up if table.dtype == torch.uint8 else kernels.look_up_floats
+    run(codes.data_ptr(), table.data_ptr(), y.data_ptr(), codes.numel(), torch.get_num_threads())
+    return y
+
+
+def average(codes: Tensor, table: Tensor) -> Tensor | None:
+    codes = codes.contiguous(memory_format=torch.channels_last)
+    if (kernels := _kernels_for(codes, torch.uint8)) is None:
+        return None
+    batch, channels, height, width = codes.shape
+    y = table.new_empty(batch, channels, 1, 1)
+    sizes = codes.numel(), height * width, channels
+    kernels.average(codes.data_ptr(), table.data_ptr(), y.data_ptr(), *sizes, torch.get_num_threads())
+    return y
+
+
+def gate(codes: Tensor, table: Tensor, gates: Tensor, output: Grid) -> Tensor | None:
+    codes, gates = codes.contiguous(memory_format=torch.channels_last), gates.contiguous()
+    if (kernels := _kernels_for(codes, torch.uint8)) is None:
+        return None
+    y, (_, channels, height, width) = torch.empty_like(codes), codes.shape
+    pointers = codes.data_ptr(), table.data_ptr(), gates.data_ptr(), y.data_ptr()
+    kernels.gate(*pointers, codes.numel(), height * width, channels, *output, torch.get_num_threads())
     return y
 
 

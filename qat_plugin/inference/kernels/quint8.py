@@ -38,8 +38,7 @@ def available(backend: str) -> bool:
 def refusal(backend: str, product: IntegerProduct, output: Grid | None) -> str | None:
     """Why this backend must not run the product, if it must not."""
     if output is None:
-        has_kernel = backend != "qnnpack" and not isinstance(product.op, Conv)
-        return None if has_kernel else "no kernel with float output"
+        return "no kernel with float output" if isinstance(product.op, Conv) else None
     if backend == "qnnpack":
         return "the output scale is too fine" if multipliers(product, output).max() >= 255 else None
     if isinstance(product.op, Conv) and not _fbgemm_runs_groups(product.op, tuple(product.weight.shape)):
@@ -96,12 +95,18 @@ class Quint8Kernel:
             else:
                 self._packed = ops.linear_prepack(weight, bias)
                 with_floats = ops.linear_with_input_q_dq_qweight_dq_output_fp32
+                with_floats = ops.linear_dynamic if backend == "qnnpack" else with_floats
                 self._run = (ops.linear if output else with_floats).op
 
     def __call__(self, codes: Tensor) -> Tensor:
         zero_point = self._zero_point
         # Asking packed weights for `__torch_function__` throws in C++, which takes longer than a small layer.
         with torch._C.DisableTorchFunctionSubclass():
+            if self._output is None and self.name == "qnnpack":
+                # Its one kernel with float output quantizes by the input's range. A row of the lowest code
+                # and one of the highest make that a scale of 1, so it finds these very codes again.
+                x = torch.cat([codes, codes.new_tensor([[0], [255]]).expand(2, codes.shape[1])])
+                return self._run(x.float().sub_(zero_point), self._packed, False)[:-2]
             if self._output is None:
                 x = codes.float().sub_(zero_point) if zero_point else codes.float()
                 return self._run(x, 1.0, zero_point, self._packed)

@@ -64,6 +64,18 @@ def add(a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tenso
     return quantize(dequantize(a, a_grid).add_(dequantize(b, b_grid)), output)
 
 
+def look_up(codes: Tensor, table: Tensor) -> Tensor:
+    return table[codes.int()]
+
+
+def average(codes: Tensor, table: Tensor) -> Tensor:
+    return look_up(codes, table).mean((2, 3), keepdim=True)
+
+
+def gate(codes: Tensor, table: Tensor, gates: Tensor, output: Grid) -> Tensor:
+    return quantize(look_up(codes, table).mul_(gates), output)
+
+
 def max_pool(
     codes: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool
 ) -> Tensor:

@@ -1,0 +1,103 @@
+"""The convolutions in `avx512.c`. A call costs a few microseconds, where oneDNN's sets up a primitive."""
+
+import ctypes
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Shape
+from qat_plugin.inference.kernels.scaling import scale_and_bias
+from qat_plugin.numerics.native import build
+from qat_plugin.numerics.products import Conv
+
+_BLOCK = 64  # output channels that are packed together
+_CPU = torch.device("cpu")
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return None
+    return build(Path(__file__).with_name("avx512.c"), {"convolve": "ppppi"})
+
+
+def runs(product: IntegerProduct, output: Grid | None) -> bool:
+    op = product.op
+    if not isinstance(op, Conv) or tuple(op.dilation) != (1, 1):
+        return False
+    if op.groups == 1:
+        return not torch.cpu._is_amx_tile_supported()  # which oneDNN multiplies on
+    return output is not None and product.weight.shape[:2] == (op.groups, 1)
+
+
+class _Call(NamedTuple):
+    """What follows from an input's shape."""
+
+    input_shape: Shape
+    conv: Any  # the C struct
+    padded_bytes: int
+    shape: Shape
+    strides: Shape
+
+
+class Avx512Kernel:
+    name = "avx512"
+    integer = True
+
+    def __init__(self, product: IntegerProduct, output: Grid | None) -> None:
+        op, weight, kernels = product.op, product.weight, library()
+        assert isinstance(op, Conv) and kernels is not None
+        self._run, self._op, self._weight_shape = kernels.convolve, op, tuple(weight.shape)
+        self._zero_point, self._output = product.input.zero_point, output
+        self._dtype = torch.uint8 if output else torch.float32
+        # The kernel multiplies raw codes. Its sums may wrap around, but they end within int32.
+        bias = product.bias - self._zero_point * weight.flatten(1).sum(1, dtype=torch.int32)
+        if op.groups == 1:
+            rows, order = weight.permute(0, 2, 3, 1).flatten(2), (0, 1, 2, 3)
+        else:
+            rows, order = weight.flatten(2), (0, 2, 1, 3)
+        fours = F.pad(rows, (0, -rows.shape[2] % 4)).view(len(rows), -1, 4)
+        fours, bias, scale = (
+            _in_blocks(it, order) for it in (fours, bias, scale_and_bias(product, output)[0])
+        )
+        self._packed = fours.transpose(1, 2).contiguous(), bias.contiguous(), scale.contiguous()
+        self._last: _Call | None = None
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        call = self._last
+        if call is None or call.input_shape != codes.shape:
+            call = self._last = self._plan(tuple(codes.shape))
+        _, conv, padded_bytes, shape, strides = call
+        x = codes.contiguous(memory_format=torch.channels_last)
+        y = torch.empty_strided(shape, strides, dtype=self._dtype, device=_CPU)
+        if type(y) is not Tensor or x.dtype != torch.uint8 or not x.is_cpu:  # such as fake tensors
+            raise RuntimeError("Integer kernels need uint8 codes in the CPU's memory.")
+        padded = torch.empty(padded_bytes, dtype=torch.uint8, device=_CPU) if padded_bytes else None
+        scratch = None if padded is None else padded.data_ptr()
+        self._run(conv, x.data_ptr(), scratch, y.data_ptr(), torch.get_num_threads())
+        return y
+
+    def _plan(self, input_shape: Shape) -> _Call:
+        op, weight, (batch, channels, height, width) = self._op, self._weight_shape, input_shape
+        shape = _, outputs, rows, columns = op.output_shape(input_shape, weight)
+        fields = (
+            *(batch, height, width, channels, rows, columns, outputs, *weight[2:], *op.stride, *op.padding),
+            *(self._zero_point, self._output.zero_point if self._output else 0),
+            *(self._output is None, op.groups > 1, *(tensor.data_ptr() for tensor in self._packed)),
+        )
+        size = batch * (height + 2 * op.padding[0]) * (width + 2 * op.padding[1]) * channels + 3
+        copies = any(op.padding) or (op.groups == 1 and weight[3] * channels % 4)
+        strides = (rows * columns * outputs, 1, columns * outputs, outputs)
+        return _Call(
+            input_shape, (ctypes.c_int64 * len(fields))(*fields), size if copies else 0, shape, strides
+        )
+
+
+def _in_blocks(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """From [out, ...] to [blocks, 64, ...], with each block's channels as a 4 x 4 x 4 cube in this order."""
+    x = torch.cat([x, x.new_zeros(-len(x) % _BLOCK, *x.shape[1:])])
+    return x.unflatten(0, (-1, 4, 4, 4)).permute(*order, *range(4, x.ndim + 3)).flatten(1, 3)
