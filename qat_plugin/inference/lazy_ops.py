@@ -13,16 +13,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qat_plugin.inference import kernels
+from qat_plugin.inference import kernels, tables
 from qat_plugin.inference.deferred import Deferred
 from qat_plugin.inference.strides import Geometry
 from qat_plugin.inference.tensor import HANDLERS, Args, Handler, IntegerTensor, Kwargs, call_with, geometry_of
-from qat_plugin.inference.values import Codes, Computed, Picked, Real, Sum, Value, clamp, engine_of
+from qat_plugin.inference.values import (
+    Averaged,
+    Codes,
+    Computed,
+    Gated,
+    Mapped,
+    Picked,
+    Real,
+    Sum,
+    Value,
+    as_mapped,
+    clamp,
+    engine_of,
+)
 
 _CONSTANTS = {int, float, bool, str, type(None), type(...), torch.memory_format}
 _SEQUENCES = {tuple, list, torch.Size}
 _IN_PLACE: set[Any] = {torch.relu_, Tensor.relu_, F.hardtanh_, Tensor.sigmoid_, Tensor.tanh_}
-_IN_PLACE |= {Tensor.add_, Tensor.__iadd__, Tensor.mul_, Tensor.__imul__}
+_IN_PLACE |= {torch.sigmoid_, torch.tanh_, Tensor.add_, Tensor.__iadd__, Tensor.mul_, Tensor.__imul__}
 _BOUNDS = dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), (0.0, math.inf))
 _BOUNDS[F.relu6] = (0.0, 6.0)
 
@@ -136,6 +149,59 @@ def _add(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
         (x, y), (a, b) = args, map(_waiting, args)
         if isinstance(a, Codes) and isinstance(b, Codes) and x.float_geometry.shape == y.float_geometry.shape:
             return _elementwise(func, args, kwargs, Sum(a, b))
+    return _in_any_geometry(func, args, kwargs)
+
+
+def _mapped(x: Any) -> Mapped | None:
+    """Tables hold float32, and narrower floats round after every op."""
+    value = _waiting(x)
+    return as_mapped(value) if value is not None and x.float_geometry.dtype == torch.float32 else None
+
+
+def _tabulate(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """An elementwise function of one tensor."""
+    value, options = _mapped(args[0]), (*args[1:], *kwargs.values())
+    if value is None or not _CONSTANTS.issuperset(map(type, options)):
+        return _in_any_geometry(func, args, kwargs)
+    table = tables.after(func, value.table, *args[1:], **kwargs)
+    return _elementwise(func, args, kwargs, Mapped(value.tensor, table, value.engine))
+
+
+def _mul(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    if len(args) != 2 or kwargs or not isinstance(args[1], Tensor):
+        return _tabulate(func, args, kwargs)
+    (x, y), (a, b) = args, map(_mapped, args)
+    value: Value | None
+    if a and b and a.tensor is b.tensor:  # as in x * x.sigmoid()
+        value = a._replace(table=tables.after(torch.mul, a.table, b.table))
+    else:
+        value = _gated(x, a, y, b) or (None if func in _IN_PLACE else _gated(y, b, x, a))
+    return _in_any_geometry(func, args, kwargs) if value is None else _elementwise(func, args, kwargs, value)
+
+
+def _gated(x: Any, image: Mapped | None, y: Any, gates: Mapped | None) -> Gated | None:
+    if image is None or len(shape := x.float_geometry.shape) != 4:
+        return None
+    if gates is None and (type(y) not in (Tensor, IntegerTensor) or _key(None, (y,), {}, False) is None):
+        return None
+    geometry = geometry_of(y)
+    if geometry.shape != (*shape[:2], 1, 1) or geometry.dtype != torch.float32:
+        return None
+    # Floats are copied, since they may be written to meanwhile.
+    return Gated(image, gates.floats() if gates else Deferred(y.detach().clone()))
+
+
+def _average(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """`mean` and `adaptive_avg_pool2d`, which run on codes where they leave one value of each image."""
+    if (image := _mapped(args[0])) and (outcome := _outcome(func, args, kwargs)):
+        shape, geometry = args[0].float_geometry.shape, outcome.geometries[0]
+        if func is F.adaptive_avg_pool2d:
+            whole = geometry.shape[2:] == (1, 1)
+        else:
+            axes = args[1] if args[1:] else kwargs.get("dim")
+            whole = isinstance(axes, tuple | list) and {axis % 4 for axis in axes} == {2, 3}
+        if whole and len(shape) == 4 and geometry.dtype == torch.float32:
+            return IntegerTensor.of(Averaged.of(image, geometry.shape), geometry)
     return _in_any_geometry(func, args, kwargs)
 
 
@@ -303,8 +369,11 @@ _register(_pad, "pad", F)
 _register(_interpolate, "interpolate", F)
 _register(_cat, "cat concat concatenate")
 _register(_batch_norm, "batch_norm", F)
-_register(_in_any_geometry, "mul mul_ __mul__ __imul__ __rmul__ mean sigmoid sigmoid_ tanh tanh_")
-_register(_in_any_geometry, "silu gelu mish elu leaky_relu hardswish hardsigmoid hardtanh_", F)
+_register(_mul, "mul mul_ __mul__ __imul__ __rmul__")
+_register(_average, "mean")
+_register(_tabulate, "sigmoid sigmoid_ tanh tanh_")
+_register(_tabulate, "silu gelu mish elu leaky_relu hardswish hardsigmoid hardtanh_", F)
 for _axes in (1, 2, 3):
     _register(partial(_batched, _axes, _max_pool), f"max_pool{_axes}d")
     _register(partial(_batched, _axes, _in_any_geometry), f"avg_pool{_axes}d adaptive_avg_pool{_axes}d", F)
+_register(partial(_batched, 2, _average), "adaptive_avg_pool2d", F)

@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
-from qat_plugin.inference import kernels
+from qat_plugin.inference import kernels, tables
 from qat_plugin.inference.deferred import Deferred
 from qat_plugin.inference.kernel_cache import KernelCache
 from qat_plugin.inference.kernels.interface import Grid, Shape
@@ -127,6 +128,57 @@ class Picked(NamedTuple):
         return self.pick([value.real() for value in self.values], 0)
 
 
+class Mapped(NamedTuple):
+    """An elementwise function of codes, such as SiLU, as the table of its 256 values."""
+
+    tensor: Deferred
+    table: Tensor
+    engine: str
+
+    def codes(self, grid: Grid) -> Deferred:
+        table = tables.on_grid(self.table, grid)
+        return Deferred(lambda codes: kernels.look_up(codes, table), self.tensor)
+
+    def real(self) -> Tensor:
+        return self.floats().get()
+
+    def floats(self) -> Deferred:
+        table = self.table
+        return Deferred(lambda codes: kernels.look_up(codes, table), self.tensor)
+
+
+class Averaged(NamedTuple):
+    """The float mean of each channel of some codes: the squeeze of squeeze-and-excite."""
+
+    tensor: Deferred
+    engine: str
+
+    @staticmethod
+    def of(image: Mapped, shape: Shape) -> "Averaged":
+        source, table, engine = image
+        return Averaged(Deferred(lambda codes: kernels.average(codes, table).view(shape), source), engine)
+
+    def codes(self, grid: Grid) -> Deferred:
+        return Deferred(lambda means: kernels.quantize(means, grid), self.tensor)
+
+    def real(self) -> Tensor:
+        return self.tensor.get().clone()
+
+
+class Gated(NamedTuple):
+    """Codes times a float for each image and channel: the excitation of squeeze-and-excite."""
+
+    image: Mapped
+    gates: Deferred
+
+    def codes(self, grid: Grid) -> Deferred:
+        source, table, _ = self.image
+        return Deferred(lambda codes, gates: kernels.gate(codes, table, gates, grid), source, self.gates)
+
+    def real(self) -> Tensor:
+        return self.image.real().mul_(self.gates.get())
+
+
 class Computed(NamedTuple):
     """Floats that are costly to make, and whose shape or dtype is often all that is wanted."""
 
@@ -138,9 +190,18 @@ class Computed(NamedTuple):
 
 def engine_of(value: Value) -> str:
     """The engine of the layers that a waiting value comes from."""
-    while isinstance(value, Clamped | Picked | Sum):
+    while isinstance(value, Clamped | Gated | Picked | Sum):
         value = value.values[0] if isinstance(value, Picked) else value[0]
     return value.op.engine if isinstance(value, LayerOutput) else getattr(value, "engine", "auto")
+
+
+def as_mapped(value: Value | None) -> Mapped | None:
+    """`value` as a function of codes, if it is one. The reference engine keeps to torch's float ops."""
+    if isinstance(value, Codes) and value.engine != "reference":
+        return Mapped(value.tensor, tables.of_grid(value.grid), value.engine)
+    if isinstance(value, Clamped) and (inner := as_mapped(value.value)):
+        return inner._replace(table=tables.after(torch.clamp, inner.table, value.low, value.high))
+    return value if isinstance(value, Mapped) else None
 
 
 def clamp(value: Value, low: float, high: float) -> Value:

@@ -22,6 +22,7 @@ _NAMES = {
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
     "dropout": "dropout dropout1d dropout2d dropout3d",
     "sigmoid": "sigmoid hardsigmoid",
+    "swish": "silu hardswish",
     "tanh": "tanh",
     "layer_norm": "layer_norm rms_norm",
     "metadata": "shape size dim ndim numel len dtype device layout is_floating_point requires_grad grad_fn "
@@ -31,6 +32,18 @@ _NAMES = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 KNOWN_RANGES = {"sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+# The activations that are worth a quantizer before them, so that they run as a table of codes.
+TABULATED = ("swish", "sigmoid")
+# Beyond these an activation is flat, to 1e-4 at worst, so its input's range can end there. The hard ones get
+# a margin, since a grid can end half a step short.
+_FLAT_BEYOND = {
+    "relu": (0.0, math.inf),
+    "relu6": (0.0, 6.0),
+    "silu": (-12.0, math.inf),
+    "hardswish": (-4.0, math.inf),
+    "sigmoid": (-12.0, 12.0),
+    "hardsigmoid": (-4.0, 4.0),
+}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,10 +65,11 @@ def kind_of(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
 
 def clamp_bounds(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[float, float]:
+) -> tuple[float, float] | None:
+    """The bounds that the input of `func` could be clamped to without changing the result."""
     if name_of(func) == "hardtanh":
         return float(argument(args, kwargs, 1, "min_val", -1)), float(argument(args, kwargs, 2, "max_val", 1))
-    return (0.0, 6.0) if name_of(func) == "relu6" else (0.0, math.inf)
+    return _FLAT_BEYOND.get(name_of(func))
 
 
 def is_in_place(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
