@@ -44,6 +44,7 @@ class Target:
     activations: Allowed = _ANY
     presets: Mapping[str, Scheme] = field(default_factory=dict, hash=False)  # those that it fits to itself
     residual: QuantSpec = A8  # for the outputs that cannot take their layer's activation spec
+    tabulates: bool = False  # a convolution before SiLU, Hardswish or a sigmoid writes codes for a table
     # Without VNNI, x86 adds pairs of products in 16 bits: 2 * 255 * 127 overflows, 2 * 255 * 64 does not.
     seven_bit_weights: bool = False
     # Its convolutions write codes only, so each needs a quantizer on its output.
@@ -89,7 +90,7 @@ class Target:
 TARGETS = {
     target.engine: target
     for target in (
-        Target("auto", seven_bit_weights=True),
+        Target("auto", seven_bit_weights=True, tabulates=True),
         Target("x86", "x86", None, _BYTES, _BYTES, seven_bit_weights=True, convs_write_codes=True),
         Target("fbgemm", "fbgemm", None, _BYTES, _BYTES, seven_bit_weights=True, convs_write_codes=True),
         Target("onednn", "onednn", None, _BYTES, _BYTES, seven_bit_weights=True),

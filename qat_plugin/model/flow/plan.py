@@ -14,7 +14,7 @@ from qat_plugin.config.specs import QuantSpec
 from qat_plugin.config.targets import Target
 from qat_plugin.model.flow.erasure import Use, erased_by
 from qat_plugin.model.flow.graph import Graph
-from qat_plugin.model.flow.op_kinds import KNOWN_RANGES
+from qat_plugin.model.flow.op_kinds import KNOWN_RANGES, TABULATED
 from qat_plugin.model.flow.record import Node, Record
 
 _KEEPS_GRID = ("view", "copy", "max_pool")
@@ -117,7 +117,7 @@ class _Planner:
                 self._join(node, writer)
             elif node.kind in _STAYS_INTEGER or (node.kind == "norm" and node.name in folded):
                 self.writer.update(dict.fromkeys(node.outputs, writer))
-            elif self._pools_codes(node):
+            elif self._pools_codes(node) or self._looks_up_codes(node):
                 self._quantize(node.inputs[0], writer)
             elif node.kind != "output":
                 self._quantize_conv_results(node)
@@ -203,6 +203,14 @@ class _Planner:
     def _pools_codes(self, node: Node) -> bool:
         """Runtimes average codes. That is worth a quantizer inside the model, but not at its end."""
         return node.kind == "average" and not self.graph.reaches_layer.isdisjoint(node.outputs)
+
+    def _looks_up_codes(self, node: Node) -> bool:
+        """A table is worth a quantizer between a convolution and a later layer."""
+        if not self.facts.target.tabulates or node.kind not in TABULATED:
+            return False
+        layer = self.graph.origin(node.inputs[0], (*_STAYS_INTEGER, "norm"))
+        is_conv = layer is not None and layer.kind == "layer" and self.facts.ops[layer.name].is_conv
+        return is_conv and not self.graph.reaches_layer.isdisjoint(node.outputs)
 
     def _before_layer(self, node: Node) -> None:
         if not self._takes_codes(node):

@@ -35,7 +35,7 @@ class Node(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     name: str = ""  # of a layer or norm
-    bounds: tuple[float, float] | None = None  # of a clamp
+    bounds: tuple[float, float] | None = None  # of a clamp, or beyond which an activation is flat
     channels_first: bool = True  # whether a layer's channels lie on axis 1, where BatchNorm wants them
     in_model: bool = True  # False for the ops of `training_step` itself, such as the loss
 
@@ -143,7 +143,7 @@ class Recorder(TorchFunctionMode):
         plain_add = len(tensors) == 2 and tensors[0].shape == tensors[1].shape and "alpha" not in kwargs
         if (kind == "add" and not plain_add) or (kind in ("add", "cat") and len(inputs) < len(tensors)):
             kind = "other"
-        bounds = op_kinds.clamp_bounds(func, args, kwargs) if kind == "clamp" else None
+        bounds = op_kinds.clamp_bounds(func, args, kwargs) if kind != "other" else None
         self._add(kind, inputs, outputs, bounds=bounds)
 
     def _note_return(self, name: str, module: nn.Module, output: Any, first_value: int) -> None:
