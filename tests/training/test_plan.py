@@ -117,7 +117,8 @@ def test_an_engine_whose_convolutions_write_codes_has_them_trained_so():
         return Wired(lambda m, x: m.c(F.silu(m.norm(m.a(x)))))
 
     assert outputs(planned(make(), engine="qnnpack")) == {"norm"}
-    assert outputs(planned(make())) == set()
+    assert outputs(planned(make(), engine="onednn")) == set()
+    assert outputs(planned(make())) == {"norm"}, "for the table that auto makes of SiLU"
 
 
 def test_a_module_that_a_rule_keeps_float_gets_no_output_quantizer():
