@@ -54,7 +54,7 @@ def test_integers_flow_between_the_layers(engine, monkeypatch):
         integer(images())
     ops = [event.name for event in run.events()]
     assert not {"aten::convolution", "aten::addmm", "aten::batch_norm", "aten::relu"} & set(ops)
-    assert floats == [(8, 8, 4, 4)], "only the mean should need floats"
+    assert not floats, "even the mean runs on codes"
 
 
 @pytest.mark.parametrize(
