@@ -32,7 +32,7 @@ from qat_plugin.numerics.tiling import Tiling
 
 _UNDER_TRACERS = (
     "Under a tracer or torch.func, a converted model computes its quantized values in float. "
-    "For a graph that runs on integers, use export_onnx."
+    "For a graph that runs on integers, use export_onnx, export_program or export_executorch."
 )
 
 

@@ -133,7 +133,10 @@ def _fit_layer(
             return layout.shape(layer)[1]
 
     for layout in layouts:
-        scheme = target.fit_layer(scheme, layout.product) if is_preset else scheme
+        if is_preset:
+            is_inner = layout.product is not None and len(layouts) > 1
+            scheme = target.fit_layer(scheme, layout.product)
+            scheme = target.fit_place(scheme, partial(inputs, layout), is_inner)
         if obstacle := target.layer_obstacle(scheme, layout.product, partial(inputs, layout)):
             if is_preset:
                 return Choice(float_reason=obstacle)

@@ -1,7 +1,6 @@
 """Running an exported graph, and comparing it with the PyTorch model."""
 
 import importlib.util
-import math
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -16,14 +15,12 @@ from torch import Tensor
 
 from qat_plugin.export.onnx.coverage import Product
 from qat_plugin.export.onnx.graph import Graph
+from qat_plugin.export.traced.agreement import MATCH_DB, least_agreement
 from qat_plugin.export.traced.copying import tensors_in
 from qat_plugin.extras import require
 from qat_plugin.numerics.arithmetic import quantize
-from qat_plugin.numerics.channels import worst_channel
 from qat_plugin.numerics.tiling import Tiling
 
-# Runtimes round some ties the other way. Over a deep 8-bit net, that leaves 35 to 45 dB.
-MATCH_DB = 25.0
 _ONNXRUNTIME_LACKS = ("FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2", "FLOAT8E8M0")
 _INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
 
@@ -86,16 +83,8 @@ def run_example(graph: Graph, session: Any) -> list[Tensor]:
 
 def compare(graph: Graph, results: Sequence[Tensor], runtime: str) -> float:
     """Return the worst output's SQNR in dB, or that of a channel that is lost. Warn of a mismatch."""
-    findings = []
-    outputs = zip(graph.model.graph.outputs, tensors_in(graph.expected), results, strict=True)
-    for value, expected, result in outputs:
-        decibels = _sqnr(expected, result)
-        findings.append((decibels, f"{value.name!r} agrees to only {decibels:.1f} dB"))
-        # Quiet channels of a sound graph agree less than the whole does, so their bar is lower.
-        channel = worst_channel(expected, result) if decibels >= MATCH_DB else None
-        if channel is not None and channel.is_lost(decibels):
-            findings.append((channel.sqnr_db, f"{value.name!r} agrees to only {channel}"))
-    decibels, finding = min(findings)
+    names = [repr(value.name) for value in graph.model.graph.outputs]
+    decibels, finding = least_agreement(names, tensors_in(graph.expected), results)
     if decibels < MATCH_DB:
         warnings.warn(
             f"The ONNX graph does not match the PyTorch model: in {runtime}, {finding} on the example input. "
@@ -104,17 +93,6 @@ def compare(graph: Graph, results: Sequence[Tensor], runtime: str) -> float:
             stacklevel=3,
         )
     return decibels
-
-
-def _sqnr(expected: Tensor, result: Tensor) -> float:
-    if expected.shape != result.shape:
-        return -math.inf
-    expected, result = expected.double(), result.double()
-    same = (expected == result) | (expected.isnan() & result.isnan())
-    if same.all():
-        return math.inf
-    signal, noise = expected.nan_to_num(0, 0, 0).square().sum(), (expected - result)[~same].square().sum()
-    return float((10 * (signal / noise).log10()).nan_to_num(-math.inf, math.inf, -math.inf))
 
 
 def _types(model: ir.Model) -> set[str]:

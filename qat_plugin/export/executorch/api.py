@@ -1,0 +1,124 @@
+"""`export_program` and `export_executorch`. What they need beyond torch's core is imported when they run."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from operator import getitem
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.utils import _pytree as pytree
+
+from qat_plugin.config.targets import TARGETS
+from qat_plugin.export.files import write_atomically
+from qat_plugin.export.traced.agreement import MATCH_DB, least_agreement
+from qat_plugin.export.traced.copying import Call, reference_copy, tensors_in
+from qat_plugin.extras import require
+from qat_plugin.inference.integer_op import IntegerOp
+from qat_plugin.model import tree
+
+Inputs = tuple[Any, ...] | Mapping[str, Any] | Tensor
+
+
+class ExecuTorchCheck(NamedTuple):
+    """How an exported file ran on the example input."""
+
+    sqnr_db: float  # of the output that agrees least with the PyTorch model's, or of a channel that is lost
+    float_layers: tuple[str, ...]  # the quantized layers whose products XNNPACK does not compute in integers
+
+
+class _Built(NamedTuple):
+    program: ExportedProgram
+    layers: dict[str, str]  # by the buffer that holds the weight
+    call: Call
+    expected: Any
+
+
+def export_program(
+    model: nn.Module, example_inputs: Inputs, *, dynamic_shapes: Any = None
+) -> ExportedProgram:
+    """Return a prepared or converted model as a program of `quantized_decomposed` ops with the trained codes.
+
+    ExecuTorch's partitioners take it. The model is not changed.
+
+    Args:
+        example_inputs: What to call the model with: a tuple of arguments or a dict of keywords.
+        dynamic_shapes: The sizes that may vary, as for `torch.export.export`: `({0: Dim("batch", max=8)},)`.
+    """
+    return _build(model, example_inputs, dynamic_shapes).program
+
+
+def export_executorch(
+    model: nn.Module, path: str | os.PathLike[str], example_inputs: Inputs, *, dynamic_shapes: Any = None
+) -> ExecuTorchCheck:
+    """Write `export_program`'s result as a `.pte` file for XNNPACK, to any path or URL that fsspec opens.
+
+    The file is first run against the PyTorch model. A mismatch gives a warning, as does a layer in float.
+    """
+    require("executorch.runtime", extra="executorch")
+    from qat_plugin.export.executorch import runtime
+
+    program, layers, call, expected = _build(model, example_inputs, dynamic_shapes)
+    if not all(sizes.upper.is_Integer for sizes in program.range_constraints.values()):
+        warnings.warn(
+            "ExecuTorch plans memory ahead, so a dynamic size without a maximum cannot exceed the example's. "
+            "Give one: torch.export.Dim('batch', max=8).",
+            stacklevel=2,
+        )
+    data, integer_weights = runtime.delegate(program)
+    results = tensors_in(runtime.load(data)(pytree.tree_leaves(tuple(call))))
+    names = [f"output {index}" for index in range(len(results))]
+    decibels, finding = least_agreement(names, tensors_in(expected), results)
+    if decibels < MATCH_DB:
+        warnings.warn(
+            f"The file does not match the PyTorch model: in ExecuTorch, {finding} on the example input. "
+            "Look for randomness or Python state in forward.",
+            stacklevel=2,
+        )
+    in_float = tuple(dict.fromkeys(name for key, name in layers.items() if key not in integer_weights))
+    if in_float:
+        more = f" and {len(in_float) - 3} more layers" if in_float[3:] else ""
+        warnings.warn(
+            f"ExecuTorch runs {', '.join(map(repr, in_float[:3]))}{more} in float, from float32 weights. "
+            "XNNPACK's static kernels write codes: train with engine='executorch', which quantizes their "
+            "outputs unless the plan notes why not, or give a Linear the scheme 'w8a8-dynamic'. Recurrent "
+            "layers and those with their own forward have no integer kernel.",
+            stacklevel=2,
+        )
+    write_atomically(path, data)
+    return ExecuTorchCheck(decibels, in_float)
+
+
+def _build(model: nn.Module, example_inputs: Inputs, dynamic_shapes: Any) -> _Built:
+    from qat_plugin.export.executorch.lowering import Lowering
+    from qat_plugin.export.executorch.placement import place_quantizers
+    from qat_plugin.export.executorch.tracing import trace
+
+    shapes = pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, dynamic_shapes)  # as `export_onnx` takes them
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        copy = reference_copy(model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        _check_layers(copy)
+        given = Call.of(example_inputs).ordered_for(copy).in_float32()
+        call = Call(*pytree.tree_map_only(Tensor, Tensor.contiguous, tuple(given)))
+        args, kwargs = call.in_float32()
+        expected = copy(*args, **kwargs)
+        module, placeholders = trace(copy, call, shapes)
+        place_quantizers(module.graph, placeholders)
+        lowering = Lowering(module, placeholders)
+        program = torch.export.export(lowering.run(), *call, dynamic_shapes=shapes)
+    return _Built(program, lowering.layers, call, expected)
+
+
+def _check_layers(model: nn.Module) -> None:
+    """A model that was trained for another engine may hold what XNNPACK would have to round again."""
+    target = TARGETS["executorch"]
+    for name, _, op in tree.weight_ops(model, IntegerOp):
+        shape = () if op.packed is None else op.packed.shape
+        if obstacle := target.layer_obstacle(op.scheme, op.layout.product, partial(getitem, shape, 1)):
+            raise ValueError(
+                f"ExecuTorch cannot run the layer {name!r} as it was trained: {obstacle}. "
+                "Train with engine='executorch', which fits a preset to each layer."
+            )
