@@ -32,7 +32,7 @@ from tests.models import Net
         (lambda: Rule("*", "w3a9"), "'w3a9'.*w8a8"),
         (lambda: Rule("*", None, layer_type="Linear"), "torch.nn.Linear"),
         (lambda: prepare(Net(), "int8"), "'int8'.*w8a8"),
-        (lambda: prepare(Net(), engine="tensorrt"), "'tensorrt'.*qnnpack"),
+        (lambda: prepare(Net(), engine="nonesuch"), "'nonesuch'.*qnnpack"),
         (lambda: prepare(Net(), "fp8", engine="x86"), "'x86' cannot run float8e4m3fn.*auto"),
         (lambda: prepare(Net(), "mxfp4", engine="onnxruntime"), "cannot run float4e2m1"),
         (lambda: prepare(Net(), rules=[Rule("haed", None)]), "'haed'.*matches no layer.*'head'"),
