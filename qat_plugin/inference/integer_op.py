@@ -65,6 +65,10 @@ class IntegerOp(Frozen):
 
     def __call__(self, layer: nn.Module, x: Tensor) -> Tensor:
         if is_transformed():
+            if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+                raise RuntimeError(
+                    "torch's ONNX exporter cannot read packed codes. Use qat_plugin.export_onnx."
+                )
             warnings.warn(_UNDER_TRACERS, stacklevel=1)  # one place, so that it shows once
             return self._simulated(layer, x)
         if not (self.exchanges_codes and (isinstance(x, IntegerTensor) or x.is_cpu)):

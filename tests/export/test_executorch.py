@@ -102,11 +102,11 @@ def test_every_layer_runs_in_integers_at_any_batch_size(tmp_path, make, scheme, 
 
 
 @pytest.mark.slow
-def test_four_bit_linears_take_four_bits(tmp_path):
+def test_four_bit_linears_take_four_bits_and_odd_sizes_are_right(tmp_path):
     x, path = torch.randn(4, 512), tmp_path / "model.pte"
-    model = trained(nn.Sequential(nn.Linear(512, 255), nn.Linear(255, 512)), x, "w4a8-dynamic")
+    model = trained(nn.Sequential(nn.Linear(512, 255), nn.Linear(255, 8)), x, "w4a8-dynamic")
     assert export_executorch(model, path, x).float_layers == ()
-    assert path.stat().st_size < 0.62 * 2 * 512 * 255
+    assert path.stat().st_size < 0.7 * 512 * 255
     assert sqnr(model(x), run(path, x)) > 40
 
 
@@ -171,11 +171,7 @@ def test_torchs_own_export_of_a_converted_model_works_and_names_ours():
 
 
 @pytest.mark.slow
-def test_lightnings_to_onnx_of_a_converted_model_works_and_names_ours(tmp_path):
-    import onnxruntime
-
-    model, x = convert(trained(Classifier(), images())), images()
-    with pytest.warns(UserWarning, match="export_onnx"):
-        model.to_onnx(tmp_path / "model.onnx", x, input_names=["x"])
-    (result,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
-    assert sqnr(model(x), torch.from_numpy(result)) > 35
+def test_lightnings_to_onnx_of_a_converted_model_names_ours(tmp_path):
+    model = convert(trained(Classifier(), images()))
+    with pytest.raises(RuntimeError, match=r"Use qat_plugin\.export_onnx"):
+        model.to_onnx(tmp_path / "model.onnx", images())

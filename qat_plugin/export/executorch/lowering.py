@@ -63,6 +63,7 @@ class Lowering:
     def _codes(self, node: fx.Node, weight: Stored) -> tuple[fx.Node, fx.Node]:
         """The range -8 to 7 tells the backend to pack a Linear's codes into 4 bits."""
         fits = weight.codes.ndim == 2 and weight.codes.min() >= -8 and weight.codes.max() <= 7
+        fits = fits and weight.codes.shape[1] % 2 == 0  # else XNNPACK gets all but the first input row wrong
         ends = (-8, 7, torch.int8) if fits else _INT8
         codes, scale = (
             self._buffer(node, "codes", weight.codes.char()),
