@@ -3,8 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping
-from functools import partial
-from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -117,7 +115,7 @@ def _check_layers(model: nn.Module) -> None:
     target = TARGETS["executorch"]
     for name, _, op in tree.weight_ops(model, IntegerOp):
         shape = () if op.packed is None else op.packed.shape
-        if obstacle := target.layer_obstacle(op.scheme, op.layout.product, partial(getitem, shape, 1)):
+        if obstacle := target.layer_obstacle(op.scheme, op.layout.product, lambda shape=shape: shape[1]):  # type: ignore[misc]
             raise ValueError(
                 f"ExecuTorch cannot run the layer {name!r} as it was trained: {obstacle}. "
                 "Train with engine='executorch', which fits a preset to each layer."

@@ -1,5 +1,6 @@
 """Replacing placeholders by `quantized_decomposed` ops, and by the tensors that they read."""
 
+from operator import getitem
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Lowering:
 
     def _dynamic(self, node: Any) -> None:
         pair = self._call(_OPS.choose_qparams_per_token_asymmetric, node.args[0], torch.int8)
-        qparams = (fx.Proxy(pair)[0].node, fx.Proxy(pair)[1].node, *_INT8)
+        qparams = (*(self.graph.call_function(getitem, (pair, index)) for index in (0, 1)), *_INT8)
         quantized = self._call(_OPS.quantize_per_token, node.args[0], *qparams)
         node.replace_all_uses_with(self._call(_OPS.dequantize_per_token, quantized, *qparams, torch.float32))
 
@@ -62,7 +63,7 @@ class Lowering:
 
     def _codes(self, node: fx.Node, weight: Stored) -> tuple[fx.Node, fx.Node]:
         """The range -8 to 7 tells the backend to pack a Linear's codes into 4 bits."""
-        fits = weight.codes.ndim == 2 and weight.codes.min() >= -8 and weight.codes.max() <= 7
+        fits = weight.codes.ndim == 2 and bool(weight.codes.min() >= -8 and weight.codes.max() <= 7)
         fits = fits and weight.codes.shape[1] % 2 == 0  # else XNNPACK gets all but the first input row wrong
         ends = (-8, 7, torch.int8) if fits else _INT8
         codes, scale = (
@@ -86,7 +87,7 @@ class Lowering:
             for role, tensor in (("codes", table.codes.char()), ("scale", scale))
         )
         blocks = scale.shape[1]
-        rows = codes.float().view(-1, blocks, width // blocks) * scales.view(-1, blocks, 1)
+        rows: Any = codes.float().view(-1, blocks, width // blocks) * scales.view(-1, blocks, 1)  # type: ignore[operator]
         node.replace_all_uses_with(rows.view(-1, width).node)
 
     def _buffer(self, node: Any, role: str, tensor: Tensor) -> fx.Node:
