@@ -1,25 +1,15 @@
-"""A pretrained ResNet-18 at w8a8 in ExecuTorch, beside the file from ExecuTorch's own PT2E flow.
+"""ExecuTorch's contenders in `benchmarks.runtimes`: our file, and that of its own PT2E flow."""
 
-python -m benchmarks.executorch_runtime --data imagenet400.npz
-"""
-
-import argparse
 import copy
-import statistics
-import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import timm
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 from torch import Tensor, nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from benchmarks import imagenet
-from benchmarks.timing import ratio, take_turns
 from qat_plugin import calibrate, export_executorch, prepare
 from qat_plugin.export.executorch import runtime
 
@@ -62,33 +52,3 @@ def _pt2e(net: nn.Module, batches: Sequence[Tensor], example: Tensor) -> runtime
 def _runner(data: bytes) -> Callable[[Tensor], Tensor]:
     run = runtime.load(data)
     return lambda x: torch.cat([run([image.contiguous()])[0].clone() for image in x.split(1)])
-
-
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, help="the file that benchmarks/imagenet.py describes"
-    )
-    parser.add_argument("--rounds", type=int, default=200)
-    args = parser.parse_args()
-    images, labels, calibration = imagenet.load(args.data)
-    net = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    with tempfile.TemporaryDirectory() as folder:
-        found = contenders(net, calibration.split(16), Path(folder))
-    seconds = take_turns({name: partial(it.run, images[:1]) for name, it in found.items()}, args.rounds)
-    for name, it in found.items():
-        classes = it.run(images).argmax(1)
-        print(
-            f"{name}: {it.size / 1e6:.2f} MB, {it.integer_layers} of {it.layers} layers in integers, "
-            f"{1000 * statistics.median(seconds[name]):.2f} ms, "
-            f"accuracy {(classes == labels).float().mean():.1%}"
-        )
-        if it.fake_quantized is not None:
-            expected = torch.cat([it.fake_quantized(x).argmax(1) for x in images.split(16)])
-            print(f"  the fake-quantized model's class on {(classes == expected).float().mean():.1%}")
-    print(f"Time against PT2E's: {ratio(seconds[OURS], seconds[THEIRS])}")
-
-
-if __name__ == "__main__":
-    main()
