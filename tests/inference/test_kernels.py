@@ -25,9 +25,9 @@ def has(engine):
         return False
 
 
-TARGETS = [e for e in ("auto", "x86", "fbgemm", "onednn", "qnnpack", "reference") if has(e)]
+ENGINES = [e for e in ("auto", "x86", "fbgemm", "onednn", "qnnpack", "reference") if has(e)]
 needs_x86 = pytest.mark.skipif(not (has("fbgemm") and has("onednn")), reason="needs fbgemm and oneDNN")
-every_engine = pytest.mark.parametrize("engine", TARGETS)
+every_engine = pytest.mark.parametrize("engine", ENGINES)
 
 
 @pytest.fixture(autouse=True)
@@ -403,18 +403,18 @@ def test_threads_and_the_global_engine_change_nothing(global_engine):
         y = kernels.select_kernel(engine, product, output, tuple(x.shape))(x)
         return kernels.add(engine, x, Grid(0.5, 3), y, Grid(0.25, 100), Grid(1.0, 7))
 
-    expected = [run(engine) for engine in TARGETS] * 4
+    expected = [run(engine) for engine in ENGINES] * 4
     for setting in global_engine.supported_engines:
         global_engine.engine = setting
         with ThreadPoolExecutor(4) as pool:
-            assert all(map(torch.equal, pool.map(run, TARGETS * 4), expected))
+            assert all(map(torch.equal, pool.map(run, ENGINES * 4), expected))
         assert global_engine.engine == setting
 
 
 def test_threads_can_share_a_kernel():
     product, output = layer(conv(), (8, 8, 3, 3))
     inputs = [codes(1 + n % 3, 8, 5 + n, 9) for n in range(12)]
-    for engine in TARGETS:
+    for engine in ENGINES:
         kernel = kernels.select_kernel(engine, product, output, (1, 8, 9, 9))
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(assert_exact, [kernel] * 12, [product] * 12, [output] * 12, inputs))
@@ -427,16 +427,16 @@ def test_a_fresh_process_runs_without_warnings_even_once_torch_drops_quint8(with
     script = f"""
 import warnings, torch
 from qat_plugin import calibrate, convert, prepare
-from qat_plugin.inference import engines
-from qat_plugin.inference.kernels.interface import Grid, Product
+from qat_plugin.inference import kernels
+from qat_plugin.inference.kernels.interface import Grid, IntegerProduct
 from qat_plugin.numerics.products import Linear
 warnings.simplefilter("error")
 if {without_quint8}:
     del torch.quint8
 grid, x = Grid(1.0, 0), torch.ones(2, 3, dtype=torch.uint8)
-product = Product(Linear(), x.char(), torch.ones(2), torch.ones(2).int(), grid)
-kernel = engines.select_kernel("auto", product, grid, (2, 3))
-print(kernel.name, kernel(x)[0, 0].item(), engines.add("auto", x, grid, x, grid, grid)[0, 0].item())
+product = IntegerProduct(Linear(), x.char(), torch.ones(2), torch.ones(2).int(), grid)
+kernel = kernels.select_kernel("auto", product, grid, (2, 3))
+print(kernel.name, kernel(x)[0, 0].item(), kernels.add("auto", x, grid, x, grid, grid)[0, 0].item())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["onednn" if without_quint8 else "fbgemm", "4", "2"]
