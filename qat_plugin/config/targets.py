@@ -44,6 +44,7 @@ class Target:
     runtime: str | None = None  # what takes over its calls; see `deploy.convert`
     weights: Allowed = _ANY
     activations: Allowed = _ANY
+    activations_alone: bool = True  # a layer with float weights may have quantized inputs
     presets: Mapping[str, Scheme] = field(default_factory=dict, hash=False)  # those that it fits to itself
     residual: QuantSpec = A8  # for the outputs that cannot take their layer's activation spec
     tabulates: bool = False  # a convolution before SiLU, Hardswish or a sigmoid writes codes for a table
@@ -90,6 +91,8 @@ class Target:
             return f"{found} weights"
         if scheme.activation and (found := self.activations.obstacle(scheme.activation)):
             return f"{found} activations"
+        if scheme.activation and scheme.weight is None and not self.activations_alone:
+            return "quantized activations with float weights"
         return None
 
     def weight_codes(self, scheme: Scheme) -> Format:
@@ -139,10 +142,8 @@ class TensorRT(Target):
 
     def _obstacle(self, scheme: Scheme) -> str | None:
         weight, activation = scheme.weight, scheme.activation
-        if found := super()._obstacle(scheme):
+        if (found := super()._obstacle(scheme)) or weight is None:
             return found
-        if weight is None:
-            return "quantized activations with float weights" if activation else None
         if weight.format == "int4":
             if weight.block_size not in self.BLOCK_SIZES:
                 return "int4 weights, except in blocks of 64 or 128"
@@ -192,10 +193,8 @@ class ExecuTorch(Target):
 
     def _obstacle(self, scheme: Scheme) -> str | None:
         weight, activation = scheme.weight, scheme.activation
-        if found := super()._obstacle(scheme):
+        if (found := super()._obstacle(scheme)) or weight is None:
             return found
-        if weight is None:
-            return "quantized activations with float weights" if activation else None
         if weight.block_size:
             if weight.codes.bits > 4 or weight.block_size % 32 or weight.scale_format != "bfloat16":
                 return "blocks, except of 4 bits, a multiple of 32 weights and bfloat16 scales"
@@ -227,6 +226,7 @@ def _executorch() -> Target:
         "executorch",
         weights=_BYTES._replace(zero_points=False),
         activations=Allowed({"int8", "uint8"}, granularities={"tensor", "token"}),
+        activations_alone=False,
         presets={"w4a8-dynamic": Scheme(weight, blocks.activation)},
         convs_write_codes=True,
         linears_write_codes=True,
@@ -245,6 +245,7 @@ def _tensorrt() -> Target:
         "tensorrt",
         weights=Allowed({"int8", "float8e4m3fn", "int4"}, scales, zero_points=False),
         activations=Allowed({"int8", "float8e4m3fn"}, scales, {"tensor"}, zero_points=False),
+        activations_alone=False,
         presets={
             "w8a8": Scheme(PRESETS["w8a8"].weight, signed),
             "w4": Scheme(dataclasses.replace(w4, block_size=64)),
