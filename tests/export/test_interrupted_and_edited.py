@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import nn
 
 from qat_plugin import calibrate, convert, load_quantized, prepare, save_quantized
-from qat_plugin.export.files import write_together
+from qat_plugin.export.files import staged_folder
 
 X = torch.linspace(-1, 2, 48).view(6, 8)
 
@@ -34,8 +35,8 @@ def states_during(write, folder, monkeypatch):
         return run
 
     with monkeypatch.context() as patch:
-        for name in ("pipe_file", "mv", "rm_file"):
-            patch.setattr(LocalFileSystem, name, watched(getattr(LocalFileSystem, name)))
+        patch.setattr(os, "replace", watched(os.replace))
+        patch.setattr(LocalFileSystem, "rm_file", watched(LocalFileSystem.rm_file))
         write()
     return states
 
@@ -53,9 +54,7 @@ def test_a_kill_at_any_point_leaves_the_old_or_the_new_model_even_twice_over(tmp
     assert held == sorted(held) and set(held) == {0, 1}
     states, held = held_during(models[2], states[held.index(1)])
     assert held == sorted(held) and set(held) == {1, 2}
-    assert sorted(LocalFileSystem().ls(states[-1])) == [
-        f"{states[-1]}/model.{it}" for it in ("json", "safetensors")
-    ]
+    assert sorted(it for it in os.listdir(states[-1]) if it[0] != ".") == ["model.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize("graph", [b"old graph", b"new graph"])
@@ -63,16 +62,18 @@ def test_files_that_belong_together_are_never_found_mixed(tmp_path, monkeypatch,
     folder, old, new = tmp_path / "model", [b"old data", b"old graph"], [b"new data", graph]
 
     def write(contents):
-        write_together({str(folder / name): it for name, it in zip(("data", "graph"), contents, strict=True)})
+        with staged_folder(folder, last="graph") as staged:
+            for name, data in zip(("data", "graph"), contents, strict=False):
+                (staged / name).write_bytes(data)
 
     write(old)
     for state in map(tmp_path.joinpath, states_during(lambda: write(new), folder, monkeypatch)):
         if graph in old or (state / "graph").exists():
             assert [(state / name).read_bytes() for name in ("data", "graph")] in (old, new)
         else:
-            assert set(new) <= {file.read_bytes() for file in state.iterdir()}
+            assert set(new) <= {file.read_bytes() for file in state.rglob("*") if file.is_file()}
     with pytest.raises(FileNotFoundError):
-        write([b"newer data", tmp_path / "unreadable"])
+        write([b"newer data"])
     assert sorted(file.read_bytes() for file in folder.iterdir()) == sorted(new)
 
 
