@@ -1,10 +1,10 @@
 """Which layers a default onnxruntime session runs in integers, and what check and report say of it."""
 
+import os
 import pickle
 import warnings
 from collections import Counter
 
-import fsspec.implementations.local
 import onnx
 import onnxruntime
 import pytest
@@ -155,14 +155,10 @@ def test_an_export_that_fails_after_tracing_leaves_the_old_file(path, monkeypatc
     def fail(*args, **kwargs):
         raise OSError(failure)
 
-    def write_half(files, source, target):
-        files.pipe_file(target, b"half")
-        fail()
-
     if failure == "checker":
         monkeypatch.setattr(onnx.checker, "check_model", fail)
     if failure == "full disk":
-        monkeypatch.setattr(fsspec.implementations.local.LocalFileSystem, "put_file", write_half)
+        monkeypatch.setattr(os, "fsync", fail)
     path.write_text("old")
     with warnings.catch_warnings(), pytest.raises((OSError, UserWarning), match=f"{failure}|in float"):
         warnings.filterwarnings("error" if failure == "warning" else "ignore", "onnxruntime runs")

@@ -1,8 +1,8 @@
 import errno
 import tempfile
+from pathlib import Path
 
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from qat_plugin import QATCallback, load_checkpoint
@@ -13,14 +13,14 @@ from tests.models import Classifier
 
 def limit_disks(monkeypatch, room):
     """`room(path)` is the size of the largest file that fits there."""
-    write = LocalFileSystem.pipe_file
+    write = Path.write_bytes
 
-    def write_what_fits(files, path, data):
-        write(files, path, data[: room(path)])
-        if len(data) > room(path):
+    def write_what_fits(path, data):
+        write(path, data[: room(str(path))])
+        if len(data) > room(str(path)):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(LocalFileSystem, "pipe_file", write_what_fits)
+    monkeypatch.setattr(Path, "write_bytes", write_what_fits)
 
 
 def test_the_rescue_tries_disks_until_the_whole_checkpoint_fits(tmp_path, monkeypatch):
