@@ -81,6 +81,7 @@ def timm_vit():
 
 
 @pytest.mark.slow
+@pytest.mark.executorch
 @pytest.mark.parametrize(
     ("make", "scheme", "one_delegate"),
     [
@@ -103,6 +104,7 @@ def test_every_layer_runs_in_integers_at_any_batch_size(tmp_path, make, scheme, 
 
 
 @pytest.mark.slow
+@pytest.mark.executorch
 def test_four_bit_linears_take_four_bits_and_odd_sizes_are_right(tmp_path):
     x, path = torch.randn(4, 512), tmp_path / "model.pte"
     model = trained(nn.Sequential(nn.Linear(512, 255), nn.Linear(255, 8)), x, "w4a8-dynamic")
@@ -112,6 +114,7 @@ def test_four_bit_linears_take_four_bits_and_odd_sizes_are_right(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.executorch
 def test_a_float_layer_is_named_and_a_failed_export_leaves_the_old_file(tmp_path):
     x, path = torch.randint(10, (16, 3)), tmp_path / "model.pte"
     net = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))

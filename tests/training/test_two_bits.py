@@ -120,8 +120,8 @@ def test_transformers_loads_half_steps_from_compressed_tensors(scheme, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.executorch
 def test_executorch_runs_half_steps_with_8_bit_inputs(tmp_path):
-    pytest.importorskip("executorch")
     model = calibrate(prepare(with_trained_norms(seeded(Net)), W2A8, engine="executorch"), [images(32)])
     check = export_executorch(model.eval(), tmp_path / "model.pte", images(2))
     assert check.float_layers == () and check.sqnr_db > 30
