@@ -18,6 +18,8 @@ from qat_plugin.training.fake_quant_cache import FakeQuantCache
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.quantizers.fused import check_fused, share_fused_scales
 
+_LISTED_REASONS = 3
+
 
 class Choice(NamedTuple):
     """What becomes of one module. A module without weights has neither a scheme nor a reason."""
@@ -60,6 +62,33 @@ def leave_float(layer: nn.Module, reason: str) -> None:
     swap_class(layer, ())
     attached = tree.attach(layer)
     attached.ops, attached.float_reason = {}, reason
+
+
+def refuse_all_float(model: nn.Module, choices: Mapping[str, Choice]) -> None:
+    """For choices that quantize nothing: raise, unless the scheme or the rules ask that of every layer."""
+    modules = tree.named_modules(model)
+    names: dict[str, list[str]] = {}
+    for name, choice in choices.items():
+        if choice.float_reason and not choice.excluded and kind_of(modules[name]):
+            names.setdefault(choice.float_reason, []).append(name)
+    if names:
+        causes = [
+            f"{first!r}{f' and {len(others)} more' if others else ''}: {reason}"
+            for reason, (first, *others) in list(names.items())[:_LISTED_REASONS]
+        ]
+        raise ValueError(
+            f"Nothing would be quantized, since every layer has to stay float ({'; '.join(causes)}). Remove "
+            "that cause, or choose another scheme or engine. For a float model, pass Rule('*', None)."
+        )
+
+
+def check_some_quantized(model: nn.Module) -> None:
+    """After `leave_float`: refuse a model that has lost its last quantized layer."""
+    found = {name: it for name, _, it in tree.attachments(model)}
+    if not any(it.ops or it.cache for it in found.values()):
+        refuse_all_float(
+            model, {name: Choice(None, it.float_reason, it.excluded) for name, it in found.items()}
+        )
 
 
 def _check_caches(model: nn.Module, choices: Mapping[str, Choice], engine: str) -> None:

@@ -20,8 +20,9 @@ from qat_plugin.model.layout import WeightLayout
 from qat_plugin.model.state import ModelState
 from qat_plugin.training import snapshot
 from qat_plugin.training.after_prepare.first_call import watch_first_call
+from qat_plugin.training.dequantize import check_is_float, dequantize
 from qat_plugin.training.fake_quant_cache import cached_attention
-from qat_plugin.training.install import Choice, install
+from qat_plugin.training.install import Choice, install, refuse_all_float
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,8 +39,9 @@ def prepare(
     """Give a float model's layers their quantizers, in place, and return it.
 
     It will then compute fake-quantized: in float, on rounded values. Parameters, their names, hooks and ties
-    stay as they are. `QATCallback` and `QATLoop` call this for you. Without them, a scheme with fixed
-    activation ranges, such as `"w8a8"`, needs `calibrate` next:
+    stay as they are, unless they come from a quantized checkpoint and are dequantized. `QATCallback` and
+    `QATLoop` call this for you. Without them, a scheme with fixed activation ranges, such as `"w8a8"`, needs
+    `calibrate` next:
 
     ```python
     integer_model = convert(calibrate(prepare(net, "w8a8"), batches))
@@ -70,8 +72,11 @@ def prepare_for(
     cache: QuantSpec | None = None,
 ) -> None:
     retyped: Counter[str] = Counter()
+    dequantize(model, rules)
+    check_is_float(model, rules)
     choices = choose(model, scheme, rules, target, cache, retyped)
     if not any(choice.scheme or choice.cache for choice in choices.values()):
+        refuse_all_float(model, choices)
         warnings.warn("The scheme and rules leave every layer in float: nothing is quantized.", stacklevel=3)
     presets = tuple(it.lower() for it in (scheme, *(rule.scheme for rule in rules)) if isinstance(it, str))
     install(model, choices, state := ModelState(target, presets=presets))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from qat_plugin.model.layers import wrappers
 from qat_plugin.model.layout import WeightLayout
 from qat_plugin.model.tree import Attachment
 from qat_plugin.model.weight_op import PreparedOp
@@ -62,10 +63,14 @@ class Layer(Mixin):
 
 def runs_forward_of(module: nn.Module, *classes: type, methods: tuple[str, ...] = ("forward",)) -> bool:
     """Whether `module` is one of `classes`, and neither a subclass nor the instance replaces their code."""
-    return any(
-        isinstance(module, cls)
-        and all(getattr(float_class(module), m) is getattr(cls, m) and m not in vars(module) for m in methods)
+    inherits = any(
+        isinstance(module, cls) and all(getattr(float_class(module), m) is getattr(cls, m) for m in methods)
         for cls in classes
+    )
+    return (
+        inherits
+        and vars(module).keys().isdisjoint({*methods} - {"forward"})
+        and not wrappers.is_replaced(module)
     )
 
 
@@ -78,6 +83,7 @@ def float_class(module: nn.Module) -> Any:
 def swap_class(module: nn.Module, mixins: tuple[type, ...]) -> None:
     """Give a module the mixins' behaviour, or with none its own again. All else about it stays."""
     module.__class__ = rebase(module, layer_class(mixins, float_class(module)))
+    wrappers.reroute(module)
 
 
 def rebase(module: nn.Module, base: type[nn.Module]) -> type[nn.Module]:

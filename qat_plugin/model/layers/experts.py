@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from qat_plugin.model.layers import wrappers
 from qat_plugin.model.layers.base import Layer, float_class, runs_forward_of
 from qat_plugin.model.layout import WeightLayout
 from qat_plugin.numerics import products
@@ -46,7 +47,7 @@ class Experts(Stacked):
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
         source = getattr(float_class(module).forward, "__globals__", {}).get("__name__")
-        if source != _INTERFACE or "forward" in vars(module):
+        if source != _INTERFACE or wrappers.is_replaced(module):
             return "these experts have a forward of their own"
         if getattr(module, "_is_expert_parallel", False):
             return "these experts are spread over several devices"

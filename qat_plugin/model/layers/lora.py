@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.model import tree
+from qat_plugin.model.layers import wrappers
 from qat_plugin.model.layers.base import Layer, runs_forward_of, swap_class
 from qat_plugin.model.layers.linear import Linear, TransposedLinear
 from qat_plugin.model.layout import WeightLayout
@@ -32,6 +33,10 @@ class Lora(Layer):
         plain_base = Linear.accepts(module.base_layer) or TransposedLinear.accepts(module.base_layer)
         if not plain_base or module.lora_variant or any(module.lora_bias.values()):
             return "only plain LoRA on a Linear can be merged: no DoRA, other variant or adapter bias"
+        if wrappers.is_wrapped(module.base_layer):
+            return (
+                "the layer under its adapter has a forward on the instance, which a merged weight would skip"
+            )
         return None
 
     def layouts(self: Any) -> list[WeightLayout]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qat_plugin.model.layers import wrappers
 from qat_plugin.model.layers.base import Layer, float_class
 from qat_plugin.model.layout import WeightLayout
 
@@ -52,7 +53,7 @@ class OwnForward(Layer):
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
-        if "forward" in vars(module):
+        if wrappers.is_replaced(module):
             return "its forward was replaced on the instance"
         if getattr(module, "max_norm", None) is not None or getattr(module, "sparse", False):
             return "max_norm and sparse gradients need the weight itself"
@@ -105,7 +106,7 @@ class OwnForward(Layer):
     def forward_with(self, weights: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         view = self.float_view(weights)
         before = dict(vars(view))
-        result = view.forward(*args, **kwargs)
+        result = self.float_class.forward(view, *args, **kwargs)
         vars(self).update(
             {key: value for key, value in vars(view).items() if before.get(key, self) is not value}
         )
@@ -159,7 +160,7 @@ class Recurrent(OwnForward):
         view = self.float_view(weights)
         if isinstance(view, nn.RNNBase):
             view._init_flat_weights()
-        return view.forward(*args, **kwargs)
+        return self.float_class.forward(view, *args, **kwargs)
 
     def deployed_state(self, state: dict[str, Any]) -> dict[str, Any]:
         blank = [None] * len(state.get("_flat_weights", ()))

@@ -13,7 +13,7 @@ from qat_plugin.model import tree
 from qat_plugin.model.calls import aside
 from qat_plugin.model.flow.record import recording
 from qat_plugin.model.hooks import training_only
-from qat_plugin.training.install import leave_float
+from qat_plugin.training.install import check_some_quantized, leave_float
 from qat_plugin.training.placement import points
 
 
@@ -37,6 +37,8 @@ def stand_in_for_first_call(model: nn.Module) -> None:
                 ids = torch.zeros(1, 4, dtype=torch.long, device=next(module.parameters()).device)
                 _leave_borrowed_float(module, (), {"input_ids": ids})
                 _unhook(module)
+    if tree.attach(model).root:
+        check_some_quantized(model)
 
 
 @training_only
