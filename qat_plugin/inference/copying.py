@@ -17,7 +17,7 @@ from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.inference.modules import FoldedNorm, IntegerLayer
 from qat_plugin.model import tree
 from qat_plugin.model.hooks import is_training_only
-from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layers import kind_of, wrappers
 from qat_plugin.model.layers.base import Layer, float_class, layer_class, swap_class
 from qat_plugin.model.sharding import is_sharded, whole
 
@@ -58,7 +58,9 @@ def copy_without_weights(
     for module, state in states.items():
         memo[id(module)].__dict__.update(copy.deepcopy(state, memo))
     for module in result.modules():
+        wrappers.drop_device_hooks(module)
         _sweep(module, memo)
+        wrappers.reroute(module, memo)
         lightning_internals.note_on_cpu(module)
         if isinstance(module, Layer) and not isinstance(module, IntegerLayer):  # in a copy that stays float
             swap_class(module, ())

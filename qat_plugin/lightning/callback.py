@@ -24,6 +24,7 @@ from qat_plugin.model import tree
 from qat_plugin.report.monitor import Monitor
 from qat_plugin.report.report import Report
 from qat_plugin.training.after_prepare.copies import Copies
+from qat_plugin.training.dequantize import dequantize
 from qat_plugin.training.driver import Driver, room_to_recompile
 from qat_plugin.training.techniques.teachers import sharded_like, teacher_of, to_save
 
@@ -119,6 +120,7 @@ class QATCallback(spawn.KeepsResults, Callback):
             spawn.bring_results_back(trainer)
             _check_only_one(trainer)
             self._options.check_teacher(pl_module)
+            dequantize(pl_module, self._setup.rules)  # before the optimizers take its parameters
             host.check_strategy(trainer)
             results.check_can_finish(trainer, pl_module, self._dirpath, self._best)
         hooks.hold(pl_module, self._setup)

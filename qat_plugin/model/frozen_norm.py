@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
+from qat_plugin.model.layers import wrappers
 from qat_plugin.numerics.interception import constant_when_compiled, untraced
 
 _BUFFERS = ("running_mean", "running_var", "weight", "bias")  # in the order of `F.batch_norm`
@@ -27,7 +28,11 @@ def frozen_eps(module: nn.Module) -> float | None:
 
     None for any other module.
     """
-    if module._parameters or "forward" in vars(module) or isinstance(module, nn.modules.batchnorm._BatchNorm):
+    if (
+        module._parameters
+        or wrappers.is_wrapped(module)
+        or isinstance(module, nn.modules.batchnorm._BatchNorm)
+    ):
         return None
     if any(module._buffers.get(key) is None for key in _BUFFERS) or module.get_buffer("weight").ndim != 1:
         return None

@@ -15,7 +15,7 @@ from qat_plugin.model.weight_op import OutputPoint
 from qat_plugin.numerics import products
 from qat_plugin.training.fake_quant_cache import FakeQuantCache
 from qat_plugin.training.fake_quant_op import FakeQuantOp
-from qat_plugin.training.install import leave_float
+from qat_plugin.training.install import check_some_quantized, leave_float
 from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, move_together
 
@@ -32,6 +32,7 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
             leave_float(layer, f"{reader} computes with its weight directly")
     for layer in frozen_and_unreached(model, records):
         leave_float(layer, "it is frozen, and the first step did not reach it")
+    check_some_quantized(model)
 
     plan = make_plan(records, _facts(model, state))
     multiply_adds = sum((record.multiply_adds for record in records), Counter[str]())

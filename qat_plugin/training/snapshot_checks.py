@@ -17,6 +17,7 @@ from qat_plugin.training.install import Choice
 
 Snapshot = dict[str, Any]
 _UNKNOWN_EXPERTS = ("only its own 'gate_up_proj'", "only its own 'up_proj'")
+_WRAPPED = ("its forward was replaced on the instance", "these experts have a forward of their own")
 
 
 def check_fits(model: nn.Module, snapshot: Snapshot) -> None:
@@ -99,6 +100,7 @@ def planned_earlier(stored: Mapping[str, Choice], asked: Mapping[str, Choice]) -
         if (was := stored.get(name))
         and (
             (now.scheme and (was.float_reason or "").startswith(_UNKNOWN_EXPERTS))
+            or (now.scheme and was.float_reason in _WRAPPED)
             or (was.scheme and now.float_reason == ROUTER)
             or (now.scheme in EARLIER and was.scheme == EARLIER[now.scheme])
         )
