@@ -72,6 +72,11 @@ def forget_ranking(trainer: Any) -> None:
     vars(ranking).update(zip(_RANKING, ({}, "", worst, "", None), strict=True))
 
 
+def keeps_versions(trainer: Any) -> bool:
+    """False if the user has told ModelCheckpoint to overwrite the files of earlier fits."""
+    return getattr(trainer.checkpoint_callback, "_enable_version_counter", True)
+
+
 def callbacks_of(trainer: Any) -> list[Any]:
     return _read(trainer, "callbacks")
 

@@ -5,13 +5,10 @@ import json
 import os
 from contextlib import suppress
 from fnmatch import fnmatch
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast
 
 import safetensors.torch
 import torch
-from fsspec.core import url_to_fs
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
@@ -22,7 +19,8 @@ from qat_plugin.deploy.convert import in_runtime
 from qat_plugin.deploy.subtree import Subtree, subtrees
 from qat_plugin.deploy.tensor_file import read_tensors
 from qat_plugin.export import integrity
-from qat_plugin.export.files import DESCRIPTION, TENSORS, write_atomically, write_together
+from qat_plugin.export.files import DESCRIPTION, TENSORS, staged_folder, write_atomically
+from qat_plugin.export.paths import check_folder_path, check_replaceable, locate
 from qat_plugin.inference import kernels
 from qat_plugin.inference.assemble import Parts, assemble, child_name
 from qat_plugin.inference.integer_cache import IntegerCache
@@ -42,6 +40,7 @@ from qat_plugin.model.tree import evaluating
 VERSION = 1
 # The description of tensors with this checksum, from before they arrive until `DESCRIPTION` is replaced too.
 _PENDING = DESCRIPTION + ".{:.16}.pending"
+_HIDDEN_BY_TENSORS = (f"{TENSORS}.index.json", "pytorch_model.bin")  # transformers prefers `TENSORS` to these
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -72,30 +71,43 @@ def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
             shared = tensor.untyped_storage().nbytes() != tensor.nbytes
             tensors[key] = tensor.detach().to("cpu", copy=shared).contiguous()
     description = {**_describe(model), "aliases": aliases}
-    with TemporaryDirectory() as folder:  # in memory, safetensors would hold two more copies
-        safetensors.torch.save_file(tensors, data := Path(folder, TENSORS), integrity.seal(description))
-        with data.open("rb") as file:
+    with staged_folder(directory) as folder:
+        try:
+            safetensors.torch.save_file(tensors, folder / TENSORS, integrity.seal(description))
+        except safetensors.SafetensorError as error:  # as it reports a full disk
+            raise OSError(f"{TENSORS} could not be written in {os.fspath(directory)}: {error}") from error
+        with (folder / TENSORS).open("rb") as file:
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
         text = json.dumps({"version": VERSION, "sha256": checksum, **description}).encode()
         write_atomically(os.path.join(directory, _PENDING.format(checksum)), text)
-        write_together({os.path.join(directory, TENSORS): data})
-    write_atomically(os.path.join(directory, DESCRIPTION), text)
-    files, root = url_to_fs(os.fspath(directory))
+    with staged_folder(directory) as folder:
+        (folder / DESCRIPTION).write_bytes(text)
+    files, root = locate(directory)
     for path in _pending(files, root):
         with suppress(FileNotFoundError):  # another rank may be saving the same
             files.rm_file(path)
 
 
 def check_free(directory: str | os.PathLike[str]) -> None:
-    """Hugging Face models, among others, give their weights the same file name."""
-    files, root = url_to_fs(os.fspath(directory))
-    if (
-        files.exists(f"{root}/config.json")
-        and files.exists(f"{root}/{TENSORS}")
-        and not files.exists(f"{root}/{DESCRIPTION}")
-        and not _pending(files, root)
-    ):
-        raise FileExistsError(f"{os.fspath(directory)} holds another model's {TENSORS}. Name another folder.")
+    """Refuse a folder in which a save would fail, or would replace or hide another library's model."""
+    check_folder_path(directory)
+    files, root = locate(directory)
+    for name in (DESCRIPTION, TENSORS):
+        check_replaceable(files, f"{root}/{name}")
+    if name := _foreign_file(files, root):
+        raise FileExistsError(f"{os.fspath(directory)} holds another model's {name}. Name another folder.")
+
+
+def _foreign_file(files: Any, root: str) -> str | None:
+    if files.isfile(f"{root}/{DESCRIPTION}"):
+        try:
+            description = json.loads(files.cat_file(f"{root}/{DESCRIPTION}"))
+        except ValueError:  # a damaged one may be replaced
+            return None
+        return None if isinstance(description, dict) and "sha256" in description else DESCRIPTION
+    if files.isfile(f"{root}/{TENSORS}"):
+        return None if _pending(files, root) else TENSORS
+    return next((name for name in _HIDDEN_BY_TENSORS if files.isfile(f"{root}/{name}")), None)
 
 
 def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
@@ -132,7 +144,7 @@ def load_quantized(model: Model, directory: str | os.PathLike[str]) -> Model:
 
 
 def checksum_of(directory: str | os.PathLike[str]) -> str:
-    files, root = url_to_fs(os.fspath(directory))
+    files, root = locate(directory)
     return json.loads(files.cat_file(f"{root}/{DESCRIPTION}"))["sha256"]
 
 
@@ -228,7 +240,7 @@ def _read(
     directory: str | os.PathLike[str],
 ) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, str] | None]:
     """The description, the tensors and their seal."""
-    files, root = url_to_fs(os.fspath(directory))
+    files, root = locate(directory)
 
     def path_of(name: str) -> str:
         if not files.isfile(f"{root}/{name}"):

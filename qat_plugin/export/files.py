@@ -90,6 +90,25 @@ def write_together(contents: Mapping[str, Path]) -> None:
             shutil.copyfile(source, copy)
 
 
+def copy_files(directory: AnyPath, names: Iterable[str], inner: str) -> None:
+    """Copy files of `directory` into a new folder in it. Hard links serve, as no file here is overwritten."""
+    files, root = locate(directory)
+    files.makedirs(f"{root}/{inner}")
+    for name in names:
+        source, copy = f"{root}/{name}", f"{root}/{inner}/{name}"
+        if not is_local(files):
+            with files.open(source, "rb") as old, files.open(copy, "wb") as new:
+                shutil.copyfileobj(old, new)
+            continue
+        try:
+            os.link(os.path.realpath(source), copy)
+        except OSError:
+            shutil.copyfile(source, copy)
+            _seal(Path(copy), source, stat.S_IMODE(os.stat(source).st_mode))
+    if is_local(files):
+        _sync_folder(Path(root, inner))
+
+
 def check_writable(directory: AnyPath) -> None:
     """Raise whatever writing a small file there raises. Permissions alone do not tell."""
     check_folder_path(directory)

@@ -21,6 +21,7 @@ from qat_plugin.config.specs import Scheme
 from qat_plugin.config.stored import check_version, damage_reported
 from qat_plugin.config.values import check_flags
 from qat_plugin.deploy.convert import convert
+from qat_plugin.deploy.earlier import keeping_earlier
 from qat_plugin.deploy.saved import check_free, save_quantized
 from qat_plugin.export.files import check_writable
 from qat_plugin.fit.options import Options, check_schedule, place_schedule
@@ -188,8 +189,9 @@ class QATLoop(Generic[Model]):
         self._report = report if all_ranks else host.broadcast(report)
         self._running = None
         if self._dirpath is not None and _is_first_rank():
-            save_quantized(converted, self._dirpath)
-            self._report.save(self._dirpath)
+            with keeping_earlier(self._dirpath):
+                save_quantized(converted, self._dirpath)
+                self._report.save(self._dirpath)
             host.print(f"The integer model and its report are in {os.fspath(self._dirpath)}")
         return self._quantized_model
 

@@ -1,6 +1,7 @@
 """Saving the trained state on whichever disk takes it, when a fit's results cannot be saved."""
 
 import io
+import itertools
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from qat_plugin import lightning_internals
 from qat_plugin.export.files import write_atomically
+from qat_plugin.export.paths import locate
 from qat_plugin.lightning import host
 
 _NAME = "trained.ckpt"
@@ -18,7 +20,8 @@ _NAME = "trained.ckpt"
 
 def rescue(trainer: Trainer, directory: str) -> str:
     """Say what became of the state. Every rank must call this together."""
-    if (error := _save(trainer, path := os.path.join(directory, _NAME))) is None:
+    path = trainer.strategy.broadcast(_unused_path(directory) if trainer.is_global_zero else "")
+    if (error := _save(trainer, path)) is None:
         return _saved_in(path)
     # None is the temporary folder. The last place is memory, which at least outlives the process.
     for place in (None, trainer.default_root_dir, ".", os.path.expanduser("~"), "/var/tmp", "/dev/shm"):
@@ -35,6 +38,16 @@ def rescue(trainer: Trainer, directory: str) -> str:
         f"The trained state could not be saved anywhere either ({error}). The module still has it: make "
         "room, and call trainer.save_checkpoint(path)."
     )
+
+
+def _unused_path(directory: str) -> str:
+    """An earlier fit's rescue may be all that is left of it."""
+    names = itertools.chain([_NAME], (f"trained-v{version}.ckpt" for version in itertools.count(1)))
+    name = _NAME
+    with suppress(Exception):  # `_save` will say what is wrong with this file system
+        files, root = locate(directory)
+        name = next(it for it in names if not files.exists(f"{root}/{it}"))
+    return os.path.join(directory, name)
 
 
 def _saved_in(path: str) -> str:

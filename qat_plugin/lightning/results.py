@@ -3,15 +3,16 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from contextlib import nullcontext
 from typing import NamedTuple
 
-from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 from torch import nn
 
+from qat_plugin import lightning_internals
 from qat_plugin.config.schedule import Phase
 from qat_plugin.deploy.convert import convert
+from qat_plugin.deploy.earlier import keeping_earlier, unused_version
 from qat_plugin.deploy.saved import check_free, checksum_of, fill, save_quantized
 from qat_plugin.export.files import check_writable
 from qat_plugin.inference import from_training
@@ -67,12 +68,10 @@ def check_can_finish(trainer: Trainer, module: nn.Module, dirpath: Dirpath, best
             "ModelCheckpoint(monitor='val_loss') to the Trainer's callbacks, or use convert_from='last'."
         )
     if dirpath is not None:
-        files, path = url_to_fs(os.fspath(dirpath))
-        outer = PurePosixPath(path).parents if "file" in files.protocol else ()
-        for folder in (path, *map(str, outer)):
-            if files.isfile(folder):
-                raise ValueError(f"dirpath is {os.fspath(dirpath)!r}, but {folder} is a file; name a folder.")
-        check_free(dirpath)
+        try:
+            check_free(dirpath)
+        except NotADirectoryError as error:
+            raise ValueError(f"dirpath is no folder. {error}") from error
 
 
 def check_can_save(trainer: Trainer, dirpath: Dirpath) -> None:
@@ -80,6 +79,7 @@ def check_can_save(trainer: Trainer, dirpath: Dirpath) -> None:
     directory, failure = _directory(trainer, dirpath), None
     if _saves(trainer, dirpath):
         try:
+            directory = _versioned(trainer, dirpath, directory)
             check_free(directory)
             check_writable(directory)
         except Exception as error:  # each file system has its own
@@ -113,15 +113,17 @@ def finish(
             report = dataclasses.replace(report, setback=setback)
             results = None if hollow else Results(converted, report)
         if _saves(trainer, dirpath):
-            save_quantized(converted, directory)
-            report.save(directory)
+            directory = _versioned(trainer, dirpath, directory)
+            with keeping_earlier(directory) if lightning_internals.keeps_versions(trainer) else nullcontext():
+                save_quantized(converted, directory)
+                report.save(directory)
             checksum = checksum_of(directory) if alone else None
             module.print(f"The integer model and its report are in {directory}")
     except Exception as error:
         failure = error
     if not trainer.strategy.reduce_boolean_decision(failure is not None, all=False):
         if alone:
-            report, saved = trainer.strategy.broadcast((report, checksum))
+            report, saved, directory = trainer.strategy.broadcast((report, checksum, directory))
             assert saved is not None
             results = results or Results(OnFirstRank(converted, directory, saved), report)
         return results, None
@@ -157,6 +159,15 @@ def _saves(trainer: Trainer, dirpath: Dirpath) -> bool:
 
 def _is_saved(trainer: Trainer, dirpath: Dirpath) -> bool:
     return dirpath is not None or not host.is_smoke_test(trainer)
+
+
+def _versioned(trainer: Trainer, dirpath: Dirpath, directory: str) -> str:
+    """A later fit in the same place gets `quantized-v1`, as its checkpoints get `-v1`."""
+    return (
+        unused_version(directory)
+        if dirpath is None and lightning_internals.keeps_versions(trainer)
+        else directory
+    )
 
 
 def _directory(trainer: Trainer, dirpath: Dirpath) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 
-from qat_plugin.export.files import write_atomically
+from qat_plugin.export.files import staged_folder
 from qat_plugin.report import page
 from qat_plugin.report.findings import Agreement, Culprit, Findings, LayerReport, TensorReport
 from qat_plugin.report.text import table
@@ -41,5 +41,6 @@ class Report(Findings):
         """Write report.json and report.html."""
         findings = {key: it for key, it in dataclasses.asdict(self).items() if key != "setback" or it}
         data = json.dumps({"version": VERSION, **findings})
-        write_atomically(os.path.join(directory, "report.json"), data.encode())
-        write_atomically(os.path.join(directory, "report.html"), page.document(self).encode())
+        with staged_folder(directory) as folder:
+            (folder / "report.json").write_bytes(data.encode())
+            (folder / "report.html").write_bytes(page.document(self).encode())
