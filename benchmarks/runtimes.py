@@ -27,6 +27,7 @@ from benchmarks import imagenet, peers
 from benchmarks.agreement import agreement
 from benchmarks.timing import ratio, take_turns
 from qat_plugin import calibrate, convert, export_onnx, prepare, save_quantized
+from qat_plugin.export.onnx.telemetry import import_onnxruntime
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
 from qat_plugin.report.text import table
@@ -74,8 +75,8 @@ def onnx_files(net: nn.Module, fake: nn.Module, example: Tensor, folder: Path) -
 
 
 def in_onnxruntime(net: nn.Module, batches: list[Tensor], folder: Path) -> dict[str, Contender]:
+    onnxruntime = import_onnxruntime()
     import onnx
-    import onnxruntime
     from onnxruntime.quantization import QuantType, quantize_static
 
     def load(path: Path, fake: nn.Module | None = None) -> Contender:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qat_plugin.config.rules import lineage
+from qat_plugin.export.onnx.telemetry import import_onnxruntime
 from qat_plugin.export.traced.copying import Call, Detour
 from qat_plugin.extras import require
 from qat_plugin.inference.integer_op import IntegerOp
@@ -24,8 +25,8 @@ _exporting = threading.Lock()  # torch's exporter patches global state
 
 
 def require_packages() -> None:
-    for package in ("onnxruntime", "onnxscript"):
-        require(package, extra="onnx")
+    import_onnxruntime()
+    require("onnxscript", extra="onnx")
 
 
 def wrap(model: nn.Module) -> None:

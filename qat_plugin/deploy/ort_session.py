@@ -24,8 +24,8 @@ class Session:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             graph.save(path := Path(folder, "model.onnx"))
             self.session = running.open_session(path)
-        results = running.run_example(graph, self.session)
-        running.compare(graph, results, "onnxruntime", lambda: _without_outer_hooks(module))
+            reference = running.reference_of(graph, lambda: _without_outer_hooks(module))
+            running.check_fused(graph, path, reference, running.run_example(graph, self.session))
         self.inputs = [value.name for value in graph.model.graph.inputs]
         self.signature, self.guards = _signature(call), _SizeGuards(graph.program)
         leaves, self.structure = pytree.tree_flatten(graph.expected)

@@ -19,7 +19,7 @@ from tests import zoo
 from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
 from tests.yolo import Yolo
 
-pytestmark = pytest.mark.filterwarnings("error:The ONNX graph", "error:onnxruntime (cannot|runs)")
+pytestmark = pytest.mark.filterwarnings("error:onnxruntime (cannot|runs)")
 SYMMETRIC = Scheme(PRESETS["w8a8"].weight, QuantSpec("int8", qparams=MinMax()))
 
 

@@ -13,8 +13,6 @@ from qat_plugin.deploy import ort
 from qat_plugin.model import tree
 from tests.models import Classifier, images, loader, sqnr, trainer, with_trained_norms
 
-pytestmark = pytest.mark.filterwarnings("error:The ONNX graph")
-
 
 @pytest.fixture(autouse=True)
 def sessions(monkeypatch, tmp_path):

@@ -33,7 +33,7 @@ from qat_plugin.model import tree
 from qat_plugin.report.summary import describe_plan
 from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
 
-pytestmark = pytest.mark.filterwarnings("error:The ONNX graph", "error:onnxruntime cannot", "error:TensorRT")
+pytestmark = pytest.mark.filterwarnings("error:onnxruntime cannot", "error:TensorRT")
 W8, W4, FP8 = PRESETS["w8a8"].weight, PRESETS["w4"].weight, PRESETS["fp8"]
 SIGNED = replace(A8, format="int8", symmetric=True)
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")

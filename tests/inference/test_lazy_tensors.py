@@ -248,7 +248,6 @@ class Rows(nn.Sequential):
         return [super().forward(x).permute(0, 2, 3, 1).view(-1, 4)]
 
 
-@pytest.mark.filterwarnings("error:The ONNX graph")
 @pytest.mark.parametrize("build", [Mixer, lambda: Rows(nn.Conv2d(3, 4, 3)).to(memory_format=LAST)])
 def test_a_view_that_is_legal_in_float_converts_and_exports(build, tmp_path):
     model = trained(build(), x := images(2))

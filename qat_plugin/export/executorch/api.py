@@ -11,10 +11,9 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from qat_plugin.config.targets import TARGETS
-from qat_plugin.export.files import write_atomically
-from qat_plugin.export.traced.agreement import MATCH_DB, least_agreement
+from qat_plugin.export.files import staged_file
 from qat_plugin.export.traced.copying import Call, as_exported, reference_copy, tensors_in
-from qat_plugin.export.traced.mismatch import own_cause
+from qat_plugin.export.traced.mismatch import Reference
 from qat_plugin.extras import require
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
@@ -56,7 +55,8 @@ def export_executorch(
 ) -> ExecuTorchCheck:
     """Write a `.pte` file for ExecuTorch's XNNPACK backend. Train with `engine="executorch"`.
 
-    The file is first run against the PyTorch model. A mismatch gives a warning, as does a layer in float.
+    The file is first run against the PyTorch model. If it differs by more than rounding explains, that is a
+    `RuntimeError`, and a file at `path` stays as it was. A layer in float gives a warning.
 
     Args:
         model: `qat.quantized_model`, the module that was trained, or a submodule with a `forward`.
@@ -71,36 +71,39 @@ def export_executorch(
     require("executorch.runtime", extra="executorch")
     from qat_plugin.export.executorch import runtime
 
-    program, layers, call, expected = _build(model, example_inputs, dynamic_shapes)
-    if not all(sizes.upper.is_Integer for sizes in program.range_constraints.values()):
-        warnings.warn(
-            "ExecuTorch plans memory ahead, so a dynamic size without a maximum cannot exceed the example's. "
-            "Give one: torch.export.Dim('batch', max=8).",
-            stacklevel=2,
-        )
-    data, integer_weights = runtime.delegate(program)
-    results = tensors_in(runtime.load(data)(pytree.tree_leaves(tuple(call))))
-    names = [f"output {index}" for index in range(len(results))]
-    decibels, finding = least_agreement(names, tensors_in(expected), results)
-    if decibels < MATCH_DB:
-        cause = own_cause(reference_copy(model), call, decibels) or "Look for Python state in forward."
-        warnings.warn(
-            f"The file does not match the PyTorch model: in ExecuTorch, {finding} on the example input. "
-            + cause,
-            stacklevel=2,
-        )
-    in_float = tuple(dict.fromkeys(name for key, name in layers.items() if key not in integer_weights))
-    if in_float:
-        more = f" and {len(in_float) - 3} more layers" if in_float[3:] else ""
-        warnings.warn(
-            f"ExecuTorch runs {', '.join(map(repr, in_float[:3]))}{more} in float, from float32 weights. "
-            "XNNPACK's static kernels write codes: train with engine='executorch', which quantizes their "
-            "outputs unless the plan notes why not, or give a Linear the scheme 'w8a8-dynamic'. Recurrent "
-            "layers and those with their own forward have no integer kernel.",
-            stacklevel=2,
-        )
-    write_atomically(path, data)
+    with staged_file(path) as file:
+        program, layers, call, expected = _build(model, example_inputs, dynamic_shapes)
+        if not all(sizes.upper.is_Integer for sizes in program.range_constraints.values()):
+            warnings.warn(
+                "ExecuTorch plans memory ahead, so a dynamic size without a maximum cannot exceed the "
+                "example's. Give one: torch.export.Dim('batch', max=8).",
+                stacklevel=2,
+            )
+        data, integer_weights = runtime.delegate(program)
+        results = tensors_in(runtime.load(data)(pytree.tree_leaves(tuple(call))))
+        names = [f"output {index}" for index in range(len(results))]
+        reference = Reference(lambda: _contiguous_copy(model), call, names, tensors_in(expected))
+        decibels = reference.check(results, "ExecuTorch")
+        in_float = tuple(dict.fromkeys(name for key, name in layers.items() if key not in integer_weights))
+        if in_float:
+            _warn_of(in_float)
+        file.write_bytes(data)
     return ExecuTorchCheck(decibels, in_float)
+
+
+def _warn_of(in_float: tuple[str, ...]) -> None:
+    more = f" and {len(in_float) - 3} more layers" if in_float[3:] else ""
+    warnings.warn(
+        f"ExecuTorch runs {', '.join(map(repr, in_float[:3]))}{more} in float, from float32 weights. "
+        "XNNPACK's static kernels write codes: train with engine='executorch', which quantizes their "
+        "outputs unless the plan notes why not, or give a Linear the scheme 'w8a8-dynamic'. Recurrent "
+        "layers and those with their own forward have no integer kernel.",
+        stacklevel=3,
+    )
+
+
+def _contiguous_copy(model: nn.Module) -> nn.Module:
+    return reference_copy(model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
 def _build(model: nn.Module, example_inputs: Inputs, dynamic_shapes: Any) -> _Built:
@@ -110,7 +113,7 @@ def _build(model: nn.Module, example_inputs: Inputs, dynamic_shapes: Any) -> _Bu
 
     shapes = pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, dynamic_shapes)  # as `export_onnx` takes them
     with as_exported():
-        copy = reference_copy(model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        copy = _contiguous_copy(model)
         _check_layers(copy)
         given = Call.of(example_inputs).ordered_for(copy).in_float32()
         call = Call(*pytree.tree_map_only(Tensor, Tensor.contiguous, tuple(given)))

@@ -1,9 +1,7 @@
 """`export_onnx`. The modules that need the onnx packages are imported only when it is called."""
 
 import os
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 from qat_plugin.config.targets import Target, target_of
 from qat_plugin.config.targets.tensorrt import TensorRT
 from qat_plugin.config.values import check_flags
-from qat_plugin.export.files import write_together
+from qat_plugin.export.files import staged_file
 from qat_plugin.export.traced.copying import Call, reference_copy
 from qat_plugin.extras import require
 from qat_plugin.model import tree
@@ -44,9 +42,9 @@ def export_onnx(
 ) -> OnnxCheck:
     """Write an ONNX file of the model, with QuantizeLinear and DequantizeLinear. The model is not changed.
 
-    The graph passes ONNX's checker and is run once against the PyTorch model; a mismatch gives a warning.
-    So does an integer layer that onnxruntime runs in float. For the engine `tensorrt`, the graph is written
-    and checked by TensorRT's rules instead.
+    The graph passes ONNX's checker and is run against the PyTorch model. If it differs by more than rounding
+    explains, that is a `RuntimeError`, and a file at `path` stays as it was. An integer layer that
+    onnxruntime runs in float gives a warning. For the engine `tensorrt`, the graph follows TensorRT's rules.
 
     Args:
         model: `qat.quantized_model`, the module that was trained, or a submodule with a `forward`.
@@ -60,38 +58,36 @@ def export_onnx(
 
     Returns:
         How the file ran on the example. `sqnr_db` is its agreement with the PyTorch model, as signal over
-            error in dB; under 25 gives a warning. `float_layers` names the layers that onnxruntime computes
-            in float, or is `None` if that is unknown. `runtime` is what ran it, and `opset` is the file's.
+            error in dB. `float_layers` names the layers that onnxruntime computes in float, or
+            is `None` if that is unknown. `runtime` is what ran it, and `opset` is the file's.
     """
     check_flags(quantized_io=quantized_io)
     require("onnxscript", extra="onnx")
     from qat_plugin.export.onnx import coverage, running
     from qat_plugin.export.onnx.graph import build_graph
 
-    copy, target = reference_copy(model), _target_of(model)
-    call = Call.of(example_inputs).ordered_for(copy)
-    graph = build_graph(
-        copy,
-        call,
-        dynamic_shapes=dynamic_shapes,
-        opset=opset,
-        quantized_io=quantized_io,
-        whole_bytes=target.runtime == "ort",
-        for_tensorrt=isinstance(target, TensorRT),
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        local = Path(folder, os.path.basename(path))
-        graph.save(local)
-        runtime, results = running.run_somewhere(graph, local)
-        # Before the file is replaced, since a warning may be set to raise.
-        decibels = running.compare(graph, results, runtime, lambda: reference_copy(model))
+    with staged_file(path, sidecars=[".data"]) as file:
+        copy = reference_copy(model)
+        target = _target_of(model)
+        graph = build_graph(
+            copy,
+            Call.of(example_inputs).ordered_for(copy),
+            dynamic_shapes=dynamic_shapes,
+            opset=opset,
+            quantized_io=quantized_io,
+            whole_bytes=target.runtime == "ort",
+            for_tensorrt=isinstance(target, TensorRT),
+        )
+        graph.save(file)
+        reference = running.reference_of(graph, lambda: reference_copy(model))
+        runtime, decibels = running.check_file(
+            graph, file, reference, for_onnxruntime=target.runtime == "ort"
+        )
         check = OnnxCheck(graph.model.opset_imports[""], runtime, decibels)
         if runtime == "onnxruntime" and not graph.for_tensorrt:
-            in_float = running.float_products(graph, local)
+            in_float = running.float_products(graph, file)
             check.float_layers = coverage.float_layers(copy, graph.program, in_float)
-            coverage.warn_of(in_float, target)
-        parts = {os.fspath(path) + suffix: Path(f"{local}{suffix}") for suffix in (".data", "")}
-        write_together({name: part for name, part in parts.items() if part.exists()})
+            coverage.warn_of(in_float, target)  # before the file is replaced, since it may be set to raise
     return check
 
 

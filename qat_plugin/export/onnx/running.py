@@ -4,6 +4,7 @@ import importlib.util
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from torch import Tensor, nn
 from qat_plugin.export.onnx.coverage import Product
 from qat_plugin.export.onnx.detections import pair_rows
 from qat_plugin.export.onnx.graph import Graph
-from qat_plugin.export.traced.agreement import MATCH_DB, least_agreement
-from qat_plugin.export.traced.copying import tensors_in
-from qat_plugin.export.traced.mismatch import own_cause
-from qat_plugin.extras import require
+from qat_plugin.export.onnx.telemetry import import_onnxruntime
+from qat_plugin.export.onnx.tracing import expected_output
+from qat_plugin.export.traced.copying import Call, tensors_in
+from qat_plugin.export.traced.mismatch import MismatchError, Reference
+from qat_plugin.export.traced.placeholders import Static
+from qat_plugin.numerics import pairs
 from qat_plugin.numerics.arithmetic import quantize
 from qat_plugin.numerics.tiling import Tiling
 
@@ -29,7 +32,7 @@ _INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFlo
 
 def open_session(path: Path, optimized: Path | None = None, *, fuse: bool = True) -> Any:
     """An onnxruntime session on the CPU, with as many threads as torch has. It can save the graph it runs."""
-    onnxruntime = require("onnxruntime", extra="onnx")
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # its errors are raised too
@@ -56,14 +59,42 @@ def float_products(graph: Graph, path: Path) -> list[Product]:
     return [product for product in graph.products if product.node.name not in integer]
 
 
-def run_somewhere(graph: Graph, path: Path) -> tuple[str, list[Tensor]]:
-    """Run the example in onnxruntime, else in onnx.reference. Return which it was, and the outputs."""
+def check_file(graph: Graph, path: Path, reference: Reference, *, for_onnxruntime: bool) -> tuple[str, float]:
+    """Run the example in onnxruntime, else in onnx.reference. Return which it was, and the SQNR in dB."""
+    runtime, results = run_somewhere(graph, path, for_onnxruntime=for_onnxruntime)
+    if runtime == "onnxruntime" and not graph.for_tensorrt:
+        return runtime, check_fused(graph, path, reference, results)
+    return runtime, reference.check(results, runtime)
+
+
+def check_fused(graph: Graph, path: Path, reference: Reference, results: Sequence[Tensor]) -> float:
+    """Check what onnxruntime's fused kernels gave. Their overflow on this CPU is no fault of the file's."""
+    try:
+        return reference.check(results, "onnxruntime")
+    except MismatchError:
+        if not _can_overflow(graph):
+            raise
+    decibels = reference.check(run_example(graph, open_session(path, fuse=False)), "onnxruntime")
+    warnings.warn(
+        "The graph is right, but onnxruntime's fused kernels give other results with it on this CPU. Its "
+        "8-bit weights are not bounded, so they overflow on x86 without VNNI. To run it on such a CPU, train "
+        "with engine='onnxruntime' and without full_range_weights.",
+        stacklevel=4,
+    )
+    return decibels
+
+
+def run_somewhere(graph: Graph, path: Path, *, for_onnxruntime: bool = False) -> tuple[str, list[Tensor]]:
     if importlib.util.find_spec("onnxruntime") and not _types(graph.model) & {*_ONNXRUNTIME_LACKS}:
         try:
             return "onnxruntime", run_example(graph, open_session(path, fuse=not graph.for_tensorrt))
         except Exception as error:  # its errors share no base class
+            if for_onnxruntime:
+                raise RuntimeError(
+                    f"The model is for onnxruntime, which cannot run its graph: {error}"
+                ) from error
             warnings.warn(
-                f"onnxruntime cannot run this graph, so onnx.reference checks it: {error}", stacklevel=3
+                f"onnxruntime cannot run this graph, so onnx.reference checks it: {error}", stacklevel=4
             )
     return "onnx.reference", run_example(graph, ReferenceEvaluator(str(path)))
 
@@ -73,34 +104,43 @@ def run_example(graph: Graph, session: Any) -> list[Tensor]:
     for value, tensor in zip(graph.model.graph.inputs, tensors_in(graph.call.in_float32()), strict=True):
         assert value.dtype is not None
         if it := graph.integer_io.get(str(value.name)):
-            scale, zero_point = tensor.new_tensor([it.scale, it.zero_point], dtype=torch.float32)
-            tensor = quantize(tensor, scale, zero_point, it.codes, Tiling())
+            tensor = _codes(tensor, it)
         feeds[value.name] = tensor.numpy().astype(value.dtype.numpy())
     results = []
     for value, array in zip(graph.model.graph.outputs, session.run(None, feeds), strict=True):
         it, result = graph.integer_io.get(str(value.name)), torch.from_numpy(np.array(array))
-        results.append(result if it is None else (result.float() - it.zero_point) * it.scale)
+        results.append(result if it is None else _values(result, it))
     return results
 
 
-def compare(graph: Graph, results: Sequence[Tensor], runtime: str, copy: Callable[[], nn.Module]) -> float:
-    """Return the worst output's SQNR in dB, or that of a channel that is lost. Warn of a mismatch.
+def reference_of(graph: Graph, copy: Callable[[], nn.Module]) -> Reference:
+    """`copy` makes the model again, since the graph has used it up."""
+    names = [str(value.name) for value in graph.model.graph.outputs]
 
-    `copy` makes the model again, since the graph has used it up.
-    """
-    names = [repr(value.name) for value in graph.model.graph.outputs]
-    decibels, finding = least_agreement(names, *pair_rows(graph.program, tensors_in(graph.expected), results))
-    if decibels < MATCH_DB:
-        cause = own_cause(copy(), graph.call, decibels) or (
-            "Look for Python state in forward, and for 8-bit weights that were trained unbounded, as with "
-            "full_range_weights=True, on an x86 CPU without VNNI."
-        )
-        warnings.warn(
-            f"The ONNX graph does not match the PyTorch model: in {runtime}, {finding} on the example input. "
-            + cause,
-            stacklevel=3,
-        )
-    return decibels
+    def run(model: nn.Module, call: Call) -> list[Tensor]:
+        outputs = tensors_in(expected_output(model, call))
+        for index, name in enumerate(names):
+            if it := graph.integer_io.get(name):
+                outputs[index] = _values(_codes(outputs[index], it), it)
+        return outputs
+
+    pair = partial(pair_rows, graph.program)
+    return Reference(copy, graph.call, list(map(repr, names)), tensors_in(graph.expected), run, pair)
+
+
+def _codes(values: Tensor, quantizer: Static) -> Tensor:
+    scale, zero_point = values.new_tensor([quantizer.scale, quantizer.zero_point], dtype=torch.float32)
+    return quantize(values, scale, zero_point, quantizer.codes, Tiling())
+
+
+def _values(codes: Tensor, quantizer: Static) -> Tensor:
+    return (codes.float() - quantizer.zero_point) * quantizer.scale
+
+
+def _can_overflow(graph: Graph) -> bool:
+    ops = [product.op for product in graph.products if product.op.exchanges_codes]
+    weights = (op.packed.unpacked().codes for op in ops if op.packed and op.packed.format.bits == 8)
+    return any(pairs.can_overflow(codes) for codes in weights if pairs.are_aligned(codes.shape))
 
 
 def _types(model: ir.Model) -> set[str]:
