@@ -1,4 +1,4 @@
-"""`repeat` and `resume` of a folder that the first release wrote."""
+"""`repeat` and `resume` of folders that earlier releases wrote."""
 
 import json
 import shutil
@@ -6,15 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
-from qat_plugin import load_checkpoint
+from qat_plugin import load_checkpoint, load_quantized
+from qat_plugin.experiments import sweep
+from qat_plugin.experiments.images import Digits
 from qat_plugin.experiments.models import ResNet8
 from qat_plugin.experiments.results import read_results
 from qat_plugin.experiments.tasks import Classifier
 from qat_plugin.model import tree
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "v1_run"
+SECOND = FIXTURE.with_name("v2_runs")
 
 # Interpolation rounds otherwise on some CPUs, so the data's fingerprint may differ.
 pytestmark = pytest.mark.filterwarnings("ignore:The data differ")
@@ -32,7 +36,7 @@ def settings(folder):
     largest = {name: int(op.weight_codes(layer)[0].abs().max()) for name, layer, op in tree.weight_ops(model)}
     return {
         "schemes": {name: it["scheme"] for name, it in state["modules"].items()},
-        "seven bits": max(largest["net.stem"], largest["net.head"]) <= 63,
+        "seven bits": max(largest.values()) <= 63,
         "compensated": any("is compensated in" in note for note in state["notes"]),
     }
 
@@ -69,3 +73,52 @@ def test_its_results_open_and_newer_ones_are_refused(old):
     (old / "results.json").write_text('{"version": 3}')
     with pytest.raises(ValueError, match="Upgrade"):
         read_results(old)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The optimizer step and the labels of each batch that is trained on."""
+    seen = []
+
+    def note(self, batch, batch_idx):
+        seen.append((self.global_step, batch[1].tolist()))
+
+    monkeypatch.setattr(Classifier, "on_train_batch_start", note)
+    return seen
+
+
+@pytest.mark.slow
+def test_the_second_releases_runs_repeat_and_resume_alike(qat_train, steps, tmp_path, results):
+    shutil.copytree(SECOND, tmp_path, dirs_exist_ok=True)
+    again = qat_train("repeat=finished")
+    unbroken = steps.copy()
+    steps.clear()
+    qat_train("resume=interrupted")
+    assert [step for step, _ in steps] == [11, 12, 13, 14, 15]
+    assert steps == unbroken[-5:]
+    stored = OmegaConf.load(SECOND / "finished" / "config.yaml")
+    stored.trainer.merge_with({"enable_progress_bar": False, "accelerator": "cpu"})
+    for folder in (again, tmp_path / "interrupted"):
+        assert results(folder)["status"] == "complete"
+        assert OmegaConf.load(folder / "config.yaml") == stored
+        assert settings(folder)["schemes"] == settings(SECOND / "finished")["schemes"]
+    floats = (load_file(it / "float.safetensors") for it in (again, SECOND / "finished"))
+    torch.testing.assert_close(*floats, atol=2e-3, rtol=0)
+
+
+def test_the_second_releases_finished_run_resumes_to_the_same_model(qat_train, steps, tmp_path, results):
+    folder = shutil.copytree(SECOND / "finished", tmp_path / "finished")
+    qat_train("resume=finished")
+    assert steps == []
+    images = Digits().datasets[1].tensors[0]
+    now, then = (
+        load_quantized(Classifier(ResNet8(2)), it / "quantized") for it in (folder, SECOND / "finished")
+    )
+    torch.testing.assert_close(now(images), then(images))
+    assert results(folder)["models"]["integer"]["metrics"] == {"accuracy": 0.125}
+
+
+def test_the_second_releases_results_tabulate(tmp_path):
+    sweep.summarize([read_results(SECOND / "finished")], tmp_path)
+    (row,) = (it for it in (tmp_path / "summary.txt").read_text("utf-8").splitlines() if "integer" in it)
+    assert row.replace("│", " ").split() == ["integer", "0.1250", "0.009", "0.52"]
