@@ -24,6 +24,7 @@ from tests.experiments.test_cli import PRETRAIN, edit_module
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-results") and not os.environ.get("CI"), reason="llama.cpp is not on the PATH"
 )
+EXECUTORCH = pytest.mark.executorch
 DIGITS = ("model.net.width=8", "model.lr=0.01", "pretrain.trainer.max_epochs=2", "trainer.max_epochs=1")
 
 
@@ -44,7 +45,7 @@ def test_every_engine_that_is_not_pytorch_has_a_file():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["onnxruntime", "executorch"])
+@pytest.mark.parametrize("engine", ["onnxruntime", pytest.param("executorch", marks=EXECUTORCH)])
 def test_the_row_is_what_the_runtime_gives_on_every_image(qat_train, results, capsys, engine):
     folder = qat_train(*DIGITS, f"engine={engine}", "export=true")
     row, (images, labels) = results(folder)["models"]["exported"], Digits().datasets[1].tensors
@@ -177,7 +178,9 @@ def test_a_missing_extra_is_refused(qat_train, project, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", ["onnx=true", "engine=executorch export=true"])
+@pytest.mark.parametrize(
+    "arguments", ["onnx=true", pytest.param("engine=executorch export=true", marks=EXECUTORCH)]
+)
 def test_a_forward_that_cannot_be_traced_is_refused(qat_train, project, tmp_path, arguments):
     edit_module(tmp_path, "self.layers(points)", "self.layers(points if points.sum() > 0 else -points)")
     refused(qat_train, tmp_path, "nothing was trained", *project, PRETRAIN, *arguments.split())

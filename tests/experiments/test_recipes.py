@@ -121,7 +121,7 @@ def test_timm_sizes_its_head_by_the_image_folder(qat_train, results, image_folde
 @pytest.mark.parametrize(
     ("recipe", "net", "weights", "file"),
     [
-        ("vit_executorch", "test_vit3", "int4", "model.pte"),
+        pytest.param("vit_executorch", "test_vit3", "int4", "model.pte", marks=pytest.mark.executorch),
         ("efficientnet_onnxruntime", "test_efficientnet", "int8", "model.onnx"),
     ],
 )
