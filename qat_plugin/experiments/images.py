@@ -1,7 +1,6 @@
 """Image data modules."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch.nn.functional import interpolate
 from torch.utils.data import TensorDataset
 
 from qat_plugin.experiments.download import Content, fetch_missing, unpack
+from qat_plugin.experiments.image_files import LabelledImages, class_names
 from qat_plugin.experiments.splits import Splits
 from qat_plugin.extras import require
 
@@ -75,20 +75,17 @@ class ImageFolder(Splits):
         super().__init__(batch_size, num_workers)
         self.root, self.timm_name = Path(root).expanduser(), timm_name
 
-    def read(self) -> tuple[Any, Any]:
-        timm, datasets = require("timm", extra="timm"), require("torchvision.datasets", extra="timm")
+    def read(self) -> tuple[LabelledImages, LabelledImages]:
+        timm = require("timm", extra="timm")
         count_classes(self.root)
         source = timm.get_pretrained_cfg(self.timm_name)
         if source is None:
             raise ValueError(f"timm has no model {self.timm_name!r}; see timm.list_models().")
         options = timm.data.resolve_data_config(pretrained_cfg=source.to_dict())
 
-        def split(name: str) -> Any:
+        def split(name: str) -> LabelledImages:
             transform = timm.data.create_transform(**options, is_training=name == "train")
-            # A sample of a pretrained model's classes keeps its labels by the others' empty folders.
-            if not len(images := datasets.ImageFolder(self.root / name, transform, allow_empty=True)):
-                raise ValueError(f"{self.root / name} holds no images; put them into its classes' folders.")
-            return images
+            return LabelledImages(self.root / name, transform)
 
         return split("train"), split("val")
 
@@ -96,7 +93,7 @@ class ImageFolder(Splits):
 def count_classes(root: str | Path) -> int:
     """The number of classes in an image folder. Labels go by position, so both splits must hold them all."""
     folders = [Path(root).expanduser() / split for split in ("train", "val")]
-    train, val = ({path.name for path in folder.glob("*") if path.is_dir()} for folder in folders)
+    train, val = (set(class_names(folder)) for folder in folders)
     if not train or train != val:
         found = f"Only one of them holds {', '.join(sorted(train ^ val)[:5])}" if train else "Found none"
         raise ValueError(f"{folders[0]} and {folders[1]} each need one folder of images a class. {found}.")

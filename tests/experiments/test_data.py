@@ -1,7 +1,10 @@
+import csv
 import gzip
 import hashlib
+import json
 import struct
 
+import pandas as pd
 import pytest
 import torch
 
@@ -89,7 +92,9 @@ def test_sentences_read_the_same_however_they_were_saved(tmp_path, text):
         (b"sentence\tlabel\n", "no sentences"),
         (b"sentence\tlabel\n\nfine\tpositive\n", "line 3.*positive.*0 or 1"),
         (b"sentence\tlabel\ngave it\t1\t0\n", "line 2"),
-        (b'sentence\tlabel\n"open\t1\nnext\t0\n', "must be quoted"),
+        (b'sentence\tlabel\n"open\nnext\t0\n', "must be quoted"),
+        (b'sentence\tlabel\n"open\t1\nno label\nshut"\t0\n', "line 3"),
+        (CLEAN.replace("é", "e").encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_unreadable_sentences_name_the_cause(tmp_path, content, message):
@@ -106,3 +111,74 @@ def test_prose_reads_the_same_however_it_was_saved(tmp_path):
 def test_a_missing_text_says_where_to_put_it(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"Put test\.txt into .*data\.root"):
         read_prose(tmp_path / "test.txt")
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ['" a fine film', "bad", 'so they said "'],
+        ['" open', "never shut"],
+        ['"jaws" is back', 'a 12" record', '"'],
+    ],
+)
+@pytest.mark.parametrize("writer", ["plain", csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("columns", [["sentence", "label"], ["label", "sentence"]])
+def test_quote_marks_in_sentences_are_kept(tmp_path, sentences, writer, columns):
+    expected = [(sentence, index % 2) for index, sentence in enumerate(sentences)]
+    table = pd.DataFrame(expected, columns=["sentence", "label"])[columns]
+    if writer == "plain":
+        lines = ("\t".join(map(str, row)) for row in [columns, *table.values])
+        (tmp_path / "dev.tsv").write_text("\n".join(lines))
+    else:
+        table.to_csv(tmp_path / "dev.tsv", sep="\t", index=False, quoting=writer)
+    assert read_sentences(tmp_path / "dev.tsv") == expected
+
+
+def test_a_quoted_sentence_may_hold_a_tab_or_several_lines(tmp_path):
+    expected = [("one\ntwo", 1), ("a\tb", 0)]
+    pd.DataFrame(expected, columns=["sentence", "label"]).to_csv(tmp_path / "dev.tsv", sep="\t", index=False)
+    assert read_sentences(tmp_path / "dev.tsv") == expected
+
+
+WRITERS = {
+    "a.jsonl": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "lines.txt": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "a.json": lambda table, path: table.to_json(path, orient="records", indent=2),
+    "strings.json": lambda table, path: path.write_text(json.dumps(list(table.text))),
+    "a.csv": lambda table, path: table.to_csv(path),
+    "semicolons.CSV": lambda table, path: table.to_csv(path, sep=";", encoding="utf-8-sig"),
+    "column.csv": lambda table, path: table[["text"]].to_csv(path, index=False),
+    "table.txt": lambda table, path: table.to_csv(path, index=False),
+    "a.tsv": lambda table, path: table.to_csv(path, sep="\t", index=False),
+    "a.parquet": lambda table, path: table.to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_of_records_only_the_text_is_prose(tmp_path, name):
+    long = "word " * 30_000 + "end"
+    table = pd.DataFrame({"id": [7, 8, 9, 10], "text": ['"Café", she said;\n\nyes.', "", "42", long]})
+    WRITERS[name](table, tmp_path / name)
+    assert read_prose(tmp_path / name).split("\n") == ['"Café", she said;', "yes.", "42", long]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"body": "a"}', r"Record 1 .*\['body'\].*data.text_field"),
+        ("a.csv", "id,body\n1,a", "data.text_field"),
+        ("a.jsonl", '{"text": "a"}\n{"text": [1]}', "Record 2 .* holds a list"),
+        ("a.txt", '{"text": "a"}\n{"text": "cut', "line 2 is no valid JSON"),
+        ("a.csv", "text\nwell, no", "line 2 has 2 cells"),
+    ],
+)
+def test_unreadable_records_name_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=message):
+        read_prose(tmp_path / name)
+
+
+@pytest.mark.parametrize("text", ["{curly} prose", "[1] A note", '"Yes," he said', "Well, text, and more"])
+def test_prose_may_begin_as_records_do(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    assert read_prose(tmp_path / "a.txt") == text

@@ -1,0 +1,172 @@
+"""Reading sentences and prose from the files that people keep them in."""
+
+import csv
+import io
+import json
+import re
+from itertools import zip_longest
+from pathlib import Path
+
+Row = tuple[int, list[str]]  # the line that it ends on, and its cells
+
+_DELIMITERS = "\t,;"
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_NOT_SPACE = re.compile(r"\S")
+_LONGEST_CELL = 2**31 - 1  # the csv module's own limit is shorter than many a document
+
+
+def read_sentences(path: Path) -> list[tuple[str, int]]:
+    """Read the columns `sentence` and `label` of a tab-separated file."""
+    rows = _rows(path, _read(path), "\t")
+    header = [cell.lower() for cell in rows[0][1]] if rows else []
+    if header.count("sentence") != 1 or header.count("label") != 1:
+        raise ValueError(f"{path} starts with {header}; it needs the tab-separated header: sentence, label.")
+    if len(rows) == 1:
+        raise ValueError(f"{path} has a header and no sentences.")
+    sentences = []
+    for line, cells in rows[1:]:
+        row = dict(zip(header, cells, strict=False))
+        if not row.get("sentence") or row.get("label") not in ("0", "1") or any(cells[len(header) :]):
+            raise ValueError(f"{path}, line {line} is {cells}; it needs a sentence and the label 0 or 1.")
+        sentences.append((row["sentence"], int(row["label"])))
+    return sentences
+
+
+def read_prose(path: Path, field: str = "text") -> str:
+    """Read a text without its blank lines and the space around the others.
+
+    Of JSON, JSON Lines, CSV, TSV or Parquet, that is the `field` of each record, one after the other.
+    """
+    lines = (line.strip() for document in _documents(path, field) for line in document.split("\n"))
+    return "\n".join(filter(None, lines))
+
+
+def _documents(path: Path, field: str) -> list[str]:
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        return _texts(path, _parquet_records(path, field), field)
+    text = _read(path)
+    if suffix in _JSON_SUFFIXES or _begins_with_a_record(text):
+        try:
+            return _texts(path, _json_records(text), field)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {error.lineno} is no valid JSON: {error.msg}.") from error
+    delimiter = _delimiter(text, field, {".csv": ",", ".tsv": "\t"}.get(suffix))
+    return [text] if delimiter is None else _texts(path, _table_records(path, text, delimiter), field)
+
+
+def _texts(path: Path, records: list[object], field: str) -> list[str]:
+    texts = []
+    for number, record in enumerate(records, start=1):
+        if isinstance(record, dict):
+            key = next((it for it in (field, *record) if it in record and it.lower() == field.lower()), None)
+            if key is None:
+                raise ValueError(
+                    f"Record {number} of {path} has no {field!r}, only {list(record)[:10]}. "
+                    "Name the field that holds the text: data.text_field=NAME."
+                )
+            record = record[key]
+        if not isinstance(record, str | None):
+            raise ValueError(
+                f"Record {number} of {path} holds a {type(record).__name__} in place of text. "
+                f"Give each record a string as its {field!r}."
+            )
+        texts.append(record or "")
+    return texts
+
+
+def _json_records(text: str) -> list[object]:
+    """The values that follow each other in `text`, or the items of its one list."""
+    decoder = json.JSONDecoder()
+    values = []
+    end = 0
+    while following := _NOT_SPACE.search(text, end):
+        value, end = decoder.raw_decode(text, following.start())
+        values.append(value)
+    return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+
+
+def _begins_with_a_record(text: str) -> bool:
+    return re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text) is not None
+
+
+def _parquet_records(path: Path, field: str) -> list[object]:
+    _check_exists(path)
+    try:
+        from pyarrow import parquet
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from error
+    with parquet.ParquetFile(path) as file:
+        return file.read([field] if field in file.schema_arrow.names else None).to_pylist()
+
+
+def _delimiter(text: str, field: str, by_suffix: str | None) -> str | None:
+    """That which makes `field` one of several cells of the first line. None means prose."""
+    first = text.lstrip().partition("\n")[0].lower()
+    for delimiter in _DELIMITERS:
+        cells = [cell.strip('"') for cell in first.split(delimiter)]
+        if len(cells) > 1 and field.lower() in cells:
+            return delimiter
+    return by_suffix
+
+
+def _table_records(path: Path, text: str, delimiter: str) -> list[object]:
+    rows = _rows(path, text, delimiter)
+    header = rows[0][1] if rows else []
+    for line, cells in rows:
+        if any(cells[len(header) :]):
+            raise ValueError(
+                f"{path}, line {line} has {len(cells)} cells, and its header {header} has {len(header)}. "
+                f"Put a text that holds {delimiter!r} between quote marks."
+            )
+    return [dict(zip_longest(header, cells[: len(header)])) for _, cells in rows[1:]]
+
+
+def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
+    """The rows that are not blank.
+
+    Spreadsheets quote a cell of a tab-separated file as they do in CSV. Other writers, such as GLUE's, quote
+    nothing: each line is a row, and a quote mark is text. Marks count as quoting unless that fails, or joins
+    lines that are whole rows.
+    """
+    plain = _parse(path, text, delimiter, quoted=False)
+    width = len(plain[0][1]) if plain else 0
+    whole = [line for line, cells in plain if len(cells) >= width > 1]
+    try:
+        quoted = _parse(path, text, delimiter, quoted=True)
+    except ValueError:
+        if delimiter == "\t" and (width == 1 or len(whole) == len(plain)):
+            return plain
+        raise
+    return plain if delimiter == "\t" and len(whole) > len(quoted) else quoted
+
+
+def _parse(path: Path, text: str, delimiter: str, quoted: bool) -> list[Row]:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+    limit = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise ValueError(
+            f'{path}, line {reader.line_num}: {error}. A cell that starts with " must be quoted '
+            "as a whole, with its own quotes doubled."
+        ) from error
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _read(path: Path) -> str:
+    _check_exists(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text, as it holds zero bytes. Save it as UTF-8.")
+    return text
+
+
+def _check_exists(path: Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"Put {path.name} into {path.parent}, or name its folder: data.root=FOLDER.")
