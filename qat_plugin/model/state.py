@@ -75,6 +75,7 @@ class ModelState:
     progress: Progress = field(default_factory=Progress)
     generation: int = 0  # goes up whenever quantizers are replaced
     saved_apart: bool = False  # a Trainer or QATLoop restores the quantizers, apart from the state_dict
+    gave_weights: bool = False  # its `state_dict` has been read, so copies of that may come back
     warned: set[str] = field(default_factory=set)
     converted_unseen: bool = False  # `convert` came before a first call
     copy_depth: int = 0  # 0 in the model that was prepared, 1 in a copy of it, and so on
