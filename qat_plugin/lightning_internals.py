@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -174,6 +175,39 @@ def extend_launcher(launcher: type, collect: Callable[..., Any], recover: Callab
 
     setattr(launcher, _COLLECT, collect_more)
     setattr(launcher, _RECOVER, recover_more)
+
+
+def extend_loading(from_checkpoint: Callable[..., Any], before_restoring: Callable[..., None]) -> None:
+    """Lightning calls no hook of ours when it loads a module that no QATCallback has seen.
+
+    `from_checkpoint(checkpoint, strict, build)` returns what `load_from_checkpoint` will; `build()` makes
+    Lightning's own. `before_restoring(trainer, checkpoint)` runs before a Trainer loads its `ckpt_path`.
+    """
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        if package in sys.modules:
+            _extend_loading(sys.modules[package], from_checkpoint, before_restoring)
+
+
+@functools.cache
+def _extend_loading(
+    package: ModuleType, from_checkpoint: Callable[..., Any], before_restoring: Callable[..., None]
+) -> None:
+    saving = _read(package, "core.saving")
+    connector = _read(package, "trainer.connectors.checkpoint_connector._CheckpointConnector")
+    own_load = _read(saving, "_load_state")
+    own_restore = _read(connector, "restore_model")
+
+    @functools.wraps(own_load)
+    def load(cls: type, checkpoint: dict[str, Any], /, strict: bool | None = None, **arguments: Any) -> Any:
+        return from_checkpoint(checkpoint, strict, lambda: own_load(cls, checkpoint, strict, **arguments))
+
+    @functools.wraps(own_restore)
+    def restore(self: Any) -> None:
+        before_restoring(self.trainer, _read(self, "_loaded_checkpoint"))
+        own_restore(self)
+
+    saving._load_state = load
+    connector.restore_model = restore
 
 
 def _read(owner: Any, path: str) -> Any:

@@ -18,7 +18,7 @@ from qat_plugin.config.specs import Scheme
 from qat_plugin.config.stored import check_version
 from qat_plugin.fit.options import Options, check_schedule
 from qat_plugin.fit.setup import Setup
-from qat_plugin.lightning import hooks, host, results, spawn
+from qat_plugin.lightning import hooks, host, results, spawn, stock_loading
 from qat_plugin.lightning.monitored import MonitoredMetric
 from qat_plugin.model import tree
 from qat_plugin.report.monitor import Monitor
@@ -124,6 +124,7 @@ class QATCallback(spawn.KeepsResults, Callback):
             host.check_strategy(trainer)
             results.check_can_finish(trainer, pl_module, self._dirpath, self._best)
         hooks.hold(pl_module, self._setup)
+        stock_loading.extend()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         results.check_can_save(trainer, self._dirpath)
@@ -248,7 +249,8 @@ class QATCallback(spawn.KeepsResults, Callback):
         hooks.release(pl_module)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": 1, "teacher": to_save(self._teacher)} if self._teacher else {}
+        # Never empty, so that a Trainer which loads it without this callback says so.
+        return {"version": 1, "teacher": to_save(self._teacher)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict, 1, "checkpoint's QATCallback state")

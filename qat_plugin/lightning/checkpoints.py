@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
-from qat_plugin.lightning import hooks
+from qat_plugin.lightning import hooks, stock_loading
 from qat_plugin.lightning.reading import Checkpoint, phase_of, read_checkpoint
 from qat_plugin.model import tree
 from qat_plugin.training import snapshot
@@ -26,6 +26,7 @@ def load_checkpoint(model: Model, path: str | os.PathLike[str]) -> Model:
         path: A checkpoint of a fit with `QATCallback`: any path or URL that fsspec opens, or FSDP2's folder.
     """
     tree.check_is_module(model)
+    stock_loading.extend()
     checkpoint = read_checkpoint(path)
     if phase_of(checkpoint) == Phase.FLOAT:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Quantizer state in Lightning's checkpoints, under its own key: each is a valid float checkpoint too.
+"""Quantizer state in Lightning's checkpoints, under its own key, beside the float weights.
 
 Weights-only checkpoints skip the hooks of callbacks, so these extend the module's own, on the instance.
 """
@@ -15,8 +15,8 @@ from qat_plugin.config.stored import damage_reported
 from qat_plugin.fit.setup import Setup
 from qat_plugin.lightning.reading import Checkpoint, phase_of
 from qat_plugin.model import batchnorm, tree
-from qat_plugin.model.hooks import training_only
-from qat_plugin.training import snapshot, snapshot_checks
+from qat_plugin.model.hooks import is_training_only, training_only
+from qat_plugin.training import snapshot, snapshot_checks, snapshot_marks
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.placement import set_output
 from qat_plugin.training.snapshot import KEY
@@ -28,27 +28,25 @@ class _Hooks:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.setup: Setup | None = None  # while a Trainer with the callback has the module
-        self.replaced = {name: vars(module)[name] for name in _NAMES if name in vars(module)}
+        own = {name: vars(module)[name] for name in _NAMES if name in vars(module)}
+        self.replaced = {name: hook for name, hook in own.items() if not is_training_only(hook)}
         self.norms = batchnorm.find(module)
 
     @training_only
     def save(self, checkpoint: Checkpoint) -> None:
+        call_own(self.module, "on_save_checkpoint", checkpoint)
         if tree.is_prepared(self.module):
             follow_swaps(self.module)
-            checkpoint[KEY] = snapshot.take(self.module)
-            # An averaging callback may have put in the state_dict of its own, older copy of the model.
-            for name, metadata in _metadata(checkpoint).items():
-                metadata.pop(KEY, None)
-                metadata.update({} if name else {KEY: checkpoint[KEY]})
-        call_own(self.module, "on_save_checkpoint", checkpoint)
+            snapshot.write_checkpoint(self.module, checkpoint)
 
     @training_only
     def load(self, checkpoint: Checkpoint) -> None:
         module = self.module
+        snapshot_marks.unmark(checkpoint.get("state_dict", {}))
         call_own(module, "on_load_checkpoint", checkpoint)
         follow_swaps(module)
         self._warn_if_evaluated_in_float(checkpoint)
-        for metadata in _metadata(checkpoint).values():
+        for metadata in getattr(checkpoint.get("state_dict"), "_metadata", {}).values():
             metadata.pop(KEY, None)
         if phase_of(checkpoint) > Phase.FLOAT:
             if self.setup is not None:
@@ -138,7 +136,3 @@ def _set_hold(module: nn.Module, setup: Setup | None) -> None:
 def _hooks(module: nn.Module) -> _Hooks | None:
     owner = getattr(vars(module).get("on_save_checkpoint"), "__self__", None)
     return owner if isinstance(owner, _Hooks) else None
-
-
-def _metadata(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    return getattr(checkpoint.get("state_dict"), "_metadata", {})

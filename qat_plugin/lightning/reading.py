@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from qat_plugin.config.schedule import Phase
 from qat_plugin.config.stored import check_version, damage_reported
 from qat_plugin.training.snapshot import KEY, VERSION
+from qat_plugin.training.snapshot_marks import unmark
 
 Checkpoint = dict[str, Any]
 _SHARDED_REST = "meta.pt"  # all that a sharded checkpoint holds besides weights and optimizers
@@ -45,6 +46,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             f"The state_dict in {path} holds objects that cannot be read without running their code. "
             "If you trust it, pass it to the Trainer as ckpt_path with weights_only=False."
         )
+    if isinstance(weights, dict):
+        unmark(weights)
     return checkpoint
 
 

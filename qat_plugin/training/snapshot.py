@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,10 +19,11 @@ from qat_plugin.config.stored import (
 )
 from qat_plugin.config.targets import target_of
 from qat_plugin.config.targets.base import SEVEN_BITS
-from qat_plugin.model import tree
+from qat_plugin.model import sharding, tree
 from qat_plugin.model.hooks import training_only
 from qat_plugin.model.state import Mode, ModelState, Progress
 from qat_plugin.numerics.signed_scales import SIGNED_FLOAT16
+from qat_plugin.training import snapshot_marks
 from qat_plugin.training.fake_quant_cache import FakeQuantCache
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.install import Choice, install, leave_float
@@ -34,12 +36,19 @@ from qat_plugin.training.snapshot_checks import (
     check_same_schemes,
     choices_in,
     planned_earlier,
+    weight_distance,
 )
 
 KEY = "qat_plugin"
 VERSION = 1
 _DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
 _TENSORS = ("scale", "zero_point", "scale_moments", "zero_point_moments", "range", "count", "rejected")
+# Unrelated weights lie at least their own norm apart.
+_OWN_WEIGHTS = 0.5
+_MISSING = (
+    "quantizer state: the model's scales were found for other weights; load these before prepare, or pass "
+    "strict=False to keep those scales"
+)
 
 
 def take(model: nn.Module) -> Snapshot:
@@ -144,6 +153,42 @@ def keep_in_state_dict(model: nn.Module) -> None:
         if attached.state is not None:
             module.register_state_dict_post_hook(_on_state_dict)
             module.register_load_state_dict_pre_hook(_on_load_state_dict)
+    if hasattr(type(model), "on_save_checkpoint"):
+        vars(model).setdefault("on_save_checkpoint", _CheckpointHook(model).save)
+
+
+def write_checkpoint(model: nn.Module, checkpoint: dict[str, Any]) -> None:
+    """Add the state to a Lightning checkpoint, and mark its weights if they are trained to be rounded."""
+    snapshot = checkpoint[KEY] = take(model)
+    state = tree.state_of(model)
+    if state.mode.quantize and state.progress.phase == Phase.FLOAT:  # prepared by hand, and not calibrated
+        snapshot["phase"] = Phase.FAKE_QUANT.name
+    if "state_dict" not in checkpoint:
+        return
+    # An averaging callback may have put in the state_dict of its own, older copy of the model.
+    metadata = getattr(checkpoint["state_dict"], "_metadata", {})
+    for entry in metadata.values():
+        entry.pop(KEY, None)
+    metadata.setdefault("", {})[KEY] = snapshot
+    weights = checkpoint["state_dict"] = OrderedDict(checkpoint["state_dict"])
+    vars(weights)["_metadata"] = metadata
+    if Phase[snapshot["phase"]] >= Phase.FAKE_QUANT:
+        snapshot_marks.mark(weights, snapshot)
+        if not getattr(model, "strict_loading", True) or sharding.uses_fsdp2(model):
+            # A Trainer passes over these ones' marks, but names a callback that it lacks.
+            checkpoint.setdefault("callbacks", {"QATCallback": {}})
+
+
+class _CheckpointHook:
+    """For a LightningModule that is prepared by hand, and trained without the callback."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @training_only
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        type(self.module).on_save_checkpoint(self.module, checkpoint)
+        write_checkpoint(self.module, checkpoint)
 
 
 @training_only
@@ -151,21 +196,33 @@ def _on_state_dict(module: nn.Module, state_dict: Any, prefix: str, metadata: di
     # Once a call: for the module that was asked, or for a prepared part of a float one.
     if not prefix or tree.attach(module).root:
         metadata[KEY] = take(module)
+        tree.state_of(module).gave_weights = True
 
 
 @training_only
 def _on_load_state_dict(
-    module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any], *_: Any
+    module: nn.Module,
+    state_dict: dict[str, Any],
+    prefix: str,
+    metadata: dict[str, Any],
+    strict: bool,
+    missing_keys: list[str],
+    *_: Any,
 ) -> None:
-    state: ModelState | None = tree.state_of(module) if KEY in metadata or not prefix else None
     if KEY in metadata:
         restore(module, metadata[KEY])
-    elif (
-        state
-        and state.progress.observed_steps
-        and not state.saved_apart
-        and state.first_time("plain weights")
-    ):
+        snapshot_marks.unmark(state_dict)  # torch's own copy of the dict
+        return
+    if prefix and not tree.attach(module).root:
+        return
+    state = tree.state_of(module)
+    restored_with_parent = prefix and state.copy_depth
+    if restored_with_parent or state.saved_apart or not state.progress.observed_steps:
+        return
+    # An earlier or averaged copy of its own weights is what the scales were found for. No others are.
+    if weight_distance(module, state_dict, prefix) > (_OWN_WEIGHTS if state.gave_weights else 0):
+        missing_keys.append(prefix + _MISSING)
+    if state.first_time("plain weights"):
         warnings.warn(
             "This state_dict holds no quantizer state, so the scales stay as they are. To keep scales, save "
             "a prepared model's state_dict() with torch.save as it is, without copying it into a new dict.",

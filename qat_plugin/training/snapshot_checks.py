@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from qat_plugin.config.presets import EARLIER
 from qat_plugin.config.specs import Scheme
@@ -13,6 +13,7 @@ from qat_plugin.model.kv_cache import writes_cache
 from qat_plugin.model.layers import kind_of
 from qat_plugin.model.layers.own_forward import may_be_unstored
 from qat_plugin.model.layers.routers import ROUTER
+from qat_plugin.model.sharding import is_sharded
 from qat_plugin.training.install import Choice
 
 Snapshot = dict[str, Any]
@@ -86,6 +87,22 @@ def check_same_schemes(snapshot: Snapshot, asked: Mapping[str, Choice], bounds_p
             f"The model was trained for the engine {snapshot['engine']!r} with {was_range} weights, but is "
             f"now asked to have {now_range} ones. Use the engine and full_range_weights it was trained with."
         )
+
+
+def weight_distance(model: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> float:
+    """How far the quantized weights in `state_dict` are from the model's, over the norm of the model's."""
+    layers = {layer for _, layer, _ in tree.weight_ops(model)}
+    differences = 0.0
+    norms = 0.0
+    for name, layer in model.named_modules(prefix=prefix.removesuffix(".")):
+        for key, own in layer.named_parameters(name) if layer in layers else ():
+            other = state_dict.get(key)
+            if not isinstance(other, Tensor) or other.shape != own.shape or own.ndim < 2:
+                continue
+            if not any(it.is_meta or is_sharded(it) for it in (own, other)):
+                differences += float((other.detach().to(own) - own.detach()).float().norm()) ** 2
+                norms += float(own.detach().float().norm()) ** 2
+    return (differences / (norms or 1)) ** 0.5
 
 
 def planned_earlier(stored: Mapping[str, Choice], asked: Mapping[str, Choice]) -> list[str]:

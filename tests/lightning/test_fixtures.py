@@ -18,7 +18,8 @@ def test_a_version_1_checkpoint_gives_the_outputs_that_it_gave_and_resumes(tmp_p
     path, x = FOLDER / "checkpoint.ckpt", EXPECTED["input"]
     # Another CPU may round a tie the other way, but that is far less than quantization changes.
     assert sqnr(EXPECTED["fake_quantized"], outputs(load_checkpoint(Module(), path), x)) > 70
-    assert sqnr(EXPECTED["fake_quantized"], outputs(Module.load_from_checkpoint(path), x)) < 60
+    assert sqnr(EXPECTED["fake_quantized"], outputs(Module.load_from_checkpoint(path), x)) > 70
+    assert sqnr(EXPECTED["fake_quantized"], outputs(Module.load_from_checkpoint(path, strict=False), x)) < 60
     trainer = fit(tmp_path, ckpt_path=path)
     assert trainer.global_step == 8 and phase(trainer.lightning_module) == "QPARAMS_FROZEN"
 

@@ -153,7 +153,9 @@ def test_nothing_stays_on_the_device_after_a_fit_not_even_a_teacher(tmp_path, ow
     run.strategy.optimizers = []  # on this device, Lightning's move to the CPU makes new Parameters
     gc.collect()
     assert not [it.shape for it in on_the_device() if it.ndim and all(it is not old for old in before)]
-    assert bool(qat.state_dict()) != own_teacher  # a later checkpoint still holds the first weights
+    assert (
+        bool(qat.state_dict()["teacher"]) != own_teacher
+    )  # a later checkpoint still holds the first weights
 
 
 def test_a_model_that_is_loaded_into_an_empty_one_says_that_it_is_on_the_cpu(tmp_path):

@@ -247,7 +247,7 @@ def test_the_best_checkpoint_is_the_one_measured(tmp_path):
     earliest = ModelCheckpoint(monitor="step", mode="min")
     trainer(tmp_path, qat, earliest, max_epochs=3).fit(model, loader(), loader(1))
     best = Classifier().eval()
-    best.load_state_dict(torch.load(earliest.best_model_path)["state_dict"])
+    best.load_state_dict(torch.load(earliest.best_model_path)["state_dict"], strict=False)
     x = next(iter(loader()))[0]
     expected = sqnr(best(x), qat.quantized_model(x))
     assert qat.report.fake_quant_against_float.sqnr_db == pytest.approx(expected, abs=0.5)
