@@ -35,6 +35,7 @@ class Attachment:
     shapes: dict[str, tuple[int, ...]] | None = None  # of a prepared layer's weights, by attribute
     float_output: bool = False  # a rule keeps its output in float, and all that only flows into it
     cache: CacheOp | None = None  # of an attention module
+    moved: bool = False  # a technique has changed this module's own tensors
 
     def ops_as(self, kind: Callable[..., Op]) -> dict[str, Op]:
         """`ops`, for a caller that knows whether the model is prepared or converted."""

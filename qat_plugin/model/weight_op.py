@@ -43,8 +43,13 @@ class PreparedOp(WeightOp, Protocol):
     """A weight op that reads its layer's float weight at each call: a `FakeQuantOp`."""
 
     shape: tuple[int, ...]  # [out, in, ...]
+    tied: bool
 
     def follow_resize(self, layer: nn.Module) -> None: ...
+
+    def untie(self) -> None: ...
+
+    def join(self, state: Any, suffix: str) -> None: ...
 
 
 class OutputPoint(Protocol):

@@ -1,8 +1,9 @@
 """One weight of a layer in training, with the quantizers around its product."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from qat_plugin.config.qparams import Fixed
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets.base import exchanges_codes
 from qat_plugin.model.batchnorm import Fold, gain_in_codes, norm_affine, uses_batch_statistics
+from qat_plugin.model.layers.adoption import watch_for_adapters
 from qat_plugin.model.layout import Qparams, WeightLayout, rows_of, tiled_shape, weight_tiling
 from qat_plugin.model.sharding import is_sharded, take, whole
 from qat_plugin.model.state import ModelState, Ready
@@ -35,6 +37,11 @@ class FakeQuantOp:
     # What FSDP cast the "weight" and its "norm" to in training. Codes are always taken from such casts.
     param_dtypes: Mapping[str, torch.dtype] = {}
     sharded = False  # FSDP frees the weight after forward, which a rounded copy would undo
+    tied = False  # another module holds its weight too
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        watch_for_adapters()  # here, since an unpickled model gets no `__init__`
+        return super().__new__(cls)
 
     def __init__(
         self, name: str, layer: Any, layout: WeightLayout, scheme: Scheme, state: ModelState
@@ -82,7 +89,7 @@ class FakeQuantOp:
     def rows(self, layer: Any, indices: Tensor) -> Tensor:
         """Look up rows of the weight, and quantize only those."""
         quantizer = self.weight_quantizer
-        if quantizer is None or not self.state.mode.quantize or self in self.state.mode.skip:
+        if quantizer is None or self._is_float:
             return layer.look_up(indices, layer.read_weight(self.layout))
         weight, flat = self._read_as_trained(layer), indices.reshape(-1)
         rows = layer.look_up(flat, weight)
@@ -127,6 +134,27 @@ class FakeQuantOp:
             )
         self.shape = shape
 
+    def untie(self) -> None:
+        """Take a quantizer of its own, for a weight that is no longer that of the layers it was tied to."""
+        if (shared := self.weight_quantizer) is not None:
+            self.weight_quantizer = copy.copy(shared)
+            tensors = {key: it.detach().clone() for key, it in vars(shared).items() if isinstance(it, Tensor)}
+            vars(self.weight_quantizer).update(tensors)
+            if self.tied:  # logs tell quantizers apart by name
+                self.weight_quantizer.name = f"{self.name}.lora:weight"
+
+    def join(self, state: ModelState, suffix: str) -> None:
+        """For the op of a copied layer: become part of the model with that state, under a longer name."""
+        self.state = state
+        self.name += suffix
+        for role, quantizer in (
+            ("weight", self.weight_quantizer),
+            ("input", self.input and self.input.quantizer),
+        ):
+            if quantizer is not None:
+                quantizer.state = state
+                quantizer.name = f"{self.name}:{role}"
+
     def note_casts(self, layer: nn.Module, casts: Mapping[nn.Module | None, torch.dtype | None]) -> None:
         """Note what FSDP2 casts the weight and its BatchNorm to. An adapter's base holds the weight."""
         self.sharded = layer in casts
@@ -156,6 +184,10 @@ class FakeQuantOp:
         assert self.scheme.weight is not None
         return weight_tiling(self.scheme.weight).scale_shape(tiled_shape(self.shape, self.scheme.weight))
 
+    @property
+    def _is_float(self) -> bool:
+        return self.state.in_reference or not self.state.mode.quantize or self in self.state.mode.skip
+
     def _product(self, layer: Any, x: Tensor) -> Tensor:
         assert self.layout.product is not None
         product, mode = self.layout.product, self.state.mode
@@ -175,8 +207,8 @@ class FakeQuantOp:
 
     def _rounds_again(self, layer: Any, x: Tensor, fused: bool) -> bool:
         """Whether backward rounds the weight again, so that no rounded copy is kept until then."""
-        quantizer, mode = self.weight_quantizer, self.state.mode
-        if quantizer is None or not mode.quantize or self in mode.skip or not torch.is_grad_enabled():
+        quantizer = self.weight_quantizer
+        if quantizer is None or self._is_float or not torch.is_grad_enabled():
             return False
         if self.sharded:
             return True
@@ -198,7 +230,7 @@ class FakeQuantOp:
 
     def _weight_and_bias(self, layer: Any, again: bool) -> tuple[Tensor, Tensor | None]:
         batched = None if torch.compiler.is_compiling() else self.state.mode.batched
-        ready = Ready() if batched is None else batched.take(self, layer)
+        ready = Ready() if batched is None or self.state.in_reference else batched.take(self, layer)
         weight, qparams = self._weight(layer, again, ready.qparams)
         bias = self.layout.read_bias(layer)
         if ready.bias_change is not None:
@@ -210,7 +242,7 @@ class FakeQuantOp:
     def _weight(
         self, layer: Any, again: bool = False, qparams: Qparams | None = None
     ) -> tuple[Tensor, Qparams | None]:
-        if self.weight_quantizer is None or not self.state.mode.quantize or self in self.state.mode.skip:
+        if self.weight_quantizer is None or self._is_float:
             return self.layout.standardize(layer.read_weight(self.layout)), None
         weight, fold = self.layout.standardize(self._read_as_trained(layer)), self._fold()
         source = self._tiled(weight if fold is None else fold.times_gain(weight))

@@ -1,5 +1,6 @@
 """Putting QAT layers into a model, and taking them out again."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -129,8 +130,12 @@ def _swap(name: str, layer: nn.Module, scheme: Scheme, state: ModelState) -> Non
 def _share_tied_quantizers(model: nn.Module) -> None:
     """Give the layers that read one weight one quantizer, so that they stay tied and are stored once."""
     tied: dict[object, list[FakeQuantOp]] = {}
+    holders = Counter(
+        it for module in model.modules() for it in module._parameters.values() if it is not None
+    )
     for _, layer, op in tree.weight_ops(model, FakeQuantOp):
         layout, spec = op.layout, op.scheme.weight
+        op.tied = holders[getattr(layer, "base_layer", layer)._parameters.get(layout.weight)] > 1
         parameter = layer._parameters.get(layout.weight)
         # A single scale may have to cover BatchNorm's gains, which differ from layer to layer.
         if parameter is not None and spec is not None and spec.granularity != "tensor":

@@ -120,7 +120,7 @@ def test_adapters_are_merged_into_quantized_and_float_layers(use_dora, exported)
     before, (_, kinds, values) = logits(model), exported(model)
     for name, own in NAMES.items():
         assert torch.allclose(values[f"{own}.weight"], trained_weight(net, name), atol=1e-5)
-    assert kinds["blk.0.ffn_up.weight"] == ("F32" if use_dora else "Q4_0")
+    assert kinds["blk.0.ffn_up.weight"] == "Q4_0"
     assert kinds["blk.0.ffn_down.weight"] == "F32" and torch.equal(logits(model), before)
 
 

@@ -166,9 +166,9 @@ def test_the_bare_network_loads_with_or_without_its_adapters(tmp_path, build, wr
 
 
 def test_an_adapter_that_was_not_merged_is_not_dropped(tmp_path):
-    saved(Writer(with_lora(llama(), use_dora=True)), tmp_path)
+    saved(Writer(with_lora(llama(attention_bias=True), ["q_proj"], lora_bias=True)), tmp_path)
     with pytest.raises(ValueError, match="lora_A.* missing in the model"):
-        load_quantized(llama(), tmp_path)
+        load_quantized(llama(attention_bias=True), tmp_path)
 
 
 def test_of_several_networks_the_one_that_fits_is_taken_and_twins_are_refused(tmp_path):

@@ -55,14 +55,15 @@ def test_merging_an_adapter_that_was_trained_beside_its_weight_is_refused(method
         convert(net)
 
 
-def test_adapters_added_after_prepare_stay_float_and_are_named(tmp_path):
-    net = with_lora(prepare(llama(), "w4"), init_lora_weights=False)
-    with pytest.warns(UserWarning, match=r"q_proj' and 3 other layers came into the model after prepare"):
+def test_late_adapters_that_cannot_be_merged_stay_float_and_are_named(tmp_path):
+    base = prepare(llama(attention_bias=True), "w4")
+    net = with_lora(base, ["q_proj"], init_lora_weights=False, lora_bias=True)
+    with pytest.warns(UserWarning, match=r"q_proj' and 1 other layers came into the model after prepare"):
         integer = convert(net, engine="reference")
     assert sqnr(logits(net), logits(integer)) > 80
     with pytest.raises(ValueError, match="before convert"):
         integer.merge_and_unload()
-    with pytest.raises(ValueError, match="add adapters.*before prepare"):
+    with pytest.raises(ValueError, match="before prepare|was trained with the scheme"):
         fit(net, "w4", tmp_path)
 
 

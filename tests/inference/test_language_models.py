@@ -161,8 +161,8 @@ def test_lora_equals_pefts_own_merge_followed_by_rounding(tmp_path):
     assert sqnr(logits(merged), logits(load_quantized(with_lora(llama(seed=1)), tmp_path))) > 80
 
 
-def test_dora_stays_float_and_keeps_its_behaviour():
-    net = with_lora(llama(), init_lora_weights=False, use_dora=True)
+def test_an_adapter_with_a_bias_stays_float_and_keeps_its_behaviour():
+    net = with_lora(llama(attention_bias=True, mlp_bias=True), init_lora_weights=False, lora_bias=True)
     x, name = torch.randn(2, 32), "base_model.model.model.layers.0.self_attn.q_proj"
     expected = net.get_submodule(name)(x)
     calibrate(prepare(net, "w4"), [tokens()])

@@ -5,11 +5,13 @@ from torch import nn
 from qat_plugin.config.rules import lineage
 from qat_plugin.model import tree
 from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layers.adoption import adopt_saved_copies
 from qat_plugin.model.tree import evaluating
 
 
 def check_layers(model: nn.Module) -> None:
     """Refuse a layer that no longer is what its quantizers were made for."""
+    adopt_saved_copies(model)
     modules = tree.named_modules(model)
     for name, layer, attached in tree.attachments(model, with_copies=True):
         ops = {layout.key: layout.product for layout in layer.layouts()} if attached.ops else {}  # type: ignore[operator]
@@ -47,6 +49,9 @@ def added_layers(model: nn.Module) -> list[str]:
         if (kind := kind_of(module)) is None or not claimed.isdisjoint(lineage(name)):
             continue
         claimed.update(f"{name}.{part}".lstrip(".") for part in ("parametrizations", *kind.parts))
+        base = tree.attachment(module._modules.get("base_layer") or module)
+        if base is not None and base.float_reason:  # an adapter on a float layer is rightly float
+            continue
         attached = tree.attachment(module) or tree.Attachment()
         if not (attached.scheme or attached.float_reason or prepared.isdisjoint(lineage(name))):
             added.append(name)
@@ -57,5 +62,5 @@ def describe_added(names: list[str]) -> str:
     others = f" and {len(names) - 1} other layers" if names[1:] else ""
     return (
         f"{names[0]!r}{others} came into the model after prepare, and cannot be quantized. Replace layers, "
-        "add adapters and call resize_token_embeddings before prepare or fit."
+        "add such adapters and call resize_token_embeddings before prepare or fit."
     )

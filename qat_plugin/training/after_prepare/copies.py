@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qat_plugin.config.schedule import Phase
 from qat_plugin.model import tree
 from qat_plugin.model.hooks import is_temporary
+from qat_plugin.model.layers.adoption import adopt_saved_copies
 from qat_plugin.model.sharding import is_sharded
 from qat_plugin.model.state import ModelState
 from qat_plugin.training import snapshot
@@ -37,6 +38,7 @@ class Copies:
         state = self._state
         with torch.inference_mode(False), torch.no_grad():
             if search or self._searched != (state.times_copied, state.progress.planned):
+                adopt_saved_copies(self._model)
                 self._searched = state.times_copied, state.progress.planned
                 known = {copy: follower.match for copy, follower in self._followers.items()}
                 self._followers = {
@@ -99,7 +101,7 @@ class _Follower:
     def _restore(self) -> None:
         name, copy, source, _ = self.match
         try:
-            snapshot.restore(copy, snapshot.take(source))
+            snapshot.restore(copy, snapshot.take(source) | {"moved": {}})  # its weights are its own
         except ValueError as error:
             self._stopped = True
             warnings.warn(

@@ -30,7 +30,11 @@ def movable_weights(
             continue
         if (stored := layer._parameters.get(op.layout.weight)) is None:
             skipped["the weight is computed from others"].append(name)
-        elif reason := _obstacle(op, readers[stored]) or (veto and veto(stored, op)):
+        elif (
+            reason := _obstacle(op, readers[stored])
+            or read_by_reference(stored, op)
+            or (veto and veto(stored, op))
+        ):
             skipped[reason].append(name)
         else:
             weights[op.weight_quantizer].append((layer, op))
@@ -44,6 +48,14 @@ def _obstacle(op: FakeQuantOp, readers: list[tuple[Any, str]]) -> str | None:
         ops = getattr(tree.attachment(module), "ops", {}).values()
         if not any(it.layout.weight == name and it.weight_quantizer is op.weight_quantizer for it in ops):
             return "the weight is tied to one that is rounded differently"
+    return None
+
+
+def read_by_reference(stored: Tensor, op: FakeQuantOp) -> str | None:
+    """The reason to leave a weight alone in a fit that compares with its own frozen base."""
+    references = op.state.references
+    if references is not None and references.called and not stored.requires_grad:
+        return "the fit's reference computes with the frozen weight"
     return None
 
 
@@ -69,8 +81,8 @@ def warn_of_moving_a_base(model: nn.Module) -> None:
     ]
     if frozen and any(parameter.requires_grad for parameter in model.parameters()):
         warnings.warn(
-            f"compensate moves frozen weights, such as that of {frozen[0]!r}. An adapter or a head that is "
-            "saved alone will not give the trained model on the original base. Keep the integer model or "
-            "the whole state_dict, or pass compensate=False.",
+            f"compensate moves frozen weights, such as that of {frozen[0]!r}. Checkpoints and the integer "
+            "model hold them. But an adapter or a head that is saved alone will not give the trained model "
+            "on the original base: for that, pass compensate=False.",
             stacklevel=2,
         )

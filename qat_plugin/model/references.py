@@ -1,0 +1,72 @@
+"""Telling when a fit calls its model as a reference: with PEFT's adapters off, or with untrained ones.
+
+Preference training compares with such a call, which must give the same in every step. Scales move with the
+trained adapter, so a reference computes in float, as it did before the fit.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+
+class References:
+    """Watches the PEFT models whose adapters train on a frozen base. It lasts as long as one fit."""
+
+    def __init__(self, nets: Sequence["_Net"]) -> None:
+        self._nets = nets
+        self.called = False  # whether the fit has had a reference so far
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self | None:
+        holders = [module for module in model.modules() if "peft_config" in vars(module)]
+        groups = dict.fromkeys(tuple(filter(_is_adapted, holder.modules())) for holder in holders)
+        nets = [_Net(layers) for layers in groups if layers and _trains_adapters_only(layers)]
+        return cls(nets) if nets else None
+
+    def is_active(self, in_step: bool) -> bool:
+        active = any(net.is_reference(in_step) for net in self._nets)
+        if active and not torch.compiler.is_compiling():
+            self.called = True
+        return active
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of the model, or one that is pickled, is no part of the fit, and gets None."""
+        return type(None), ()
+
+
+class _Net:
+    """One PEFT model, whose layers all switch adapters together."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._layers = layers
+        self._first = tuple(layers[0].active_adapters)
+        # `set_adapter` makes any adapter require gradients, so only a call that can have some tells.
+        self._trained: list[tuple[str, ...]] = []
+
+    def is_reference(self, in_step: bool) -> bool:
+        if self._layers[0].disable_adapters:
+            return True
+        active = tuple(self._layers[0].active_adapters)
+        if active in self._trained:
+            return False
+        if in_step and torch.is_grad_enabled() and _requires_grad(self._layers, active):
+            self._trained.append(active)
+            return False
+        return bool(self._trained) or active != self._first
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ()))
+
+
+def _requires_grad(layers: Sequence[nn.Module], adapters: Sequence[str]) -> bool:
+    named = (item for layer in layers for item in layer.named_parameters())
+    return any(it.requires_grad and any(part in adapters for part in name.split(".")) for name, it in named)
+
+
+def _trains_adapters_only(layers: Sequence[Any]) -> bool:
+    weights = (it for layer in layers for it in layer.get_base_layer().parameters(False) if it.ndim > 1)
+    return _requires_grad(layers, layers[0].active_adapters) and not any(it.requires_grad for it in weights)

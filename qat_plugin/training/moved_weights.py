@@ -1,0 +1,78 @@
+"""The frozen tensors that compensation, reconstruction or equalization has changed.
+
+Whoever trains part of a model tends to save only that part, and to take the rest from the published one.
+So the quantizers' state holds these tensors too.
+"""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.model import sharding, tree
+from qat_plugin.training.fake_quant_op import FakeQuantOp
+
+
+def note_moved(module: nn.Module) -> None:
+    """For a change that pins no weight quantizer."""
+    tree.attach(module).moved = True
+
+
+def take(model: nn.Module) -> dict[str, Tensor]:
+    """They share the model's memory, so `torch.save` writes them once beside a whole `state_dict`.
+
+    What FSDP2 shards is left out, since only all ranks together could gather it.
+    """
+    return {name: it.detach() for name, it in _frozen_and_moved(model).items() if not sharding.is_sharded(it)}
+
+
+@torch.no_grad()
+def restore(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    modules = tree.named_modules(model)
+    for name, saved in tensors.items():
+        owner, _, key = name.rpartition(".")
+        own = _tensors(modules[owner]).get(key) if owner in modules else None
+        if own is None or own.shape != saved.shape:
+            raise ValueError(
+                f"The saved state has a tensor {name!r} of the shape {tuple(saved.shape)} that this model "
+                "lacks. Load it into the model it came from."
+            )
+        own.copy_(sharding.shard_like(saved, own) if sharding.is_sharded(own) else saved)
+        note_moved(modules[owner])
+
+
+def check_saved(model: nn.Module, keys: Collection[str]) -> None:
+    """Refuse a restored checkpoint whose tensors, named by `keys`, lack one that was moved."""
+    saved = set(map(tree.plain_name, keys))
+    state = model.state_dict(keep_vars=True)
+    held = {id(tensor) for key, tensor in state.items() if tree.plain_name(key) in saved}
+    for name, tensor in _frozen_and_moved(model).items():
+        if name not in saved and id(tensor) not in held:
+            raise ValueError(
+                f"Compensation changed the frozen tensor {name!r}, and this checkpoint lacks it, so it does "
+                "not give the trained model. Use a checkpoint with the whole state_dict, or load this one's "
+                "weights alone into a float model to start again."
+            )
+
+
+def _frozen_and_moved(model: nn.Module) -> dict[str, Tensor]:
+    moved = {module for _, module, attached in tree.attachments(model) if attached.moved}
+    for _, layer, op in tree.weight_ops(model, FakeQuantOp):
+        if op.weight_quantizer is not None and op.weight_quantizer.pinned:
+            moved.update((getattr(layer, "base_layer", layer), op.norm or layer))
+    found = {}
+    for name, module in tree.named_modules(model).items() if moved else ():
+        tensors = _tensors(module) if module in moved else {}
+        trains = any(it.requires_grad for it in tensors.values())
+        for key, tensor in tensors.items():
+            if not (tensor.requires_grad if key in module._parameters else trains):
+                found[f"{name}.{key}".lstrip(".")] = tensor
+    return found
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    buffers = {
+        key: it for key, it in module._buffers.items() if key not in module._non_persistent_buffers_set
+    }
+    tensors = {**module._parameters, **buffers}
+    return {key: it for key, it in tensors.items() if it is not None and it.is_floating_point()}
