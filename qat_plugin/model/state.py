@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qat_plugin.config.schedule import Phase, Time
 from qat_plugin.config.targets import Target
+from qat_plugin.model.references import References
 from qat_plugin.model.weight_op import WeightOp
 
 T = TypeVar("T")
@@ -81,6 +82,12 @@ class ModelState:
     copy_depth: int = 0  # 0 in the model that was prepared, 1 in a copy of it, and so on
     times_copied: int = 0
     presets: tuple[str, ...] = ()  # those named to `prepare`; a stored model has only the schemes
+    references: References | None = None  # during a fit that trains adapters
+
+    @property
+    def in_reference(self) -> bool:
+        """Whether the model now computes its fit's reference, which nothing rounds or observes."""
+        return self.references is not None and self.references.is_active(self.mode.in_step)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModelState":
         """A copy made during a batch takes none of that batch's switches along."""

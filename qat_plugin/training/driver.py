@@ -14,6 +14,7 @@ from qat_plugin.config.schedule import NEVER, Phase, Time, Timeline
 from qat_plugin.model import batchnorm, sharding, tree
 from qat_plugin.model.calls import CallCatcher
 from qat_plugin.model.flow.record import Recorder, recording
+from qat_plugin.model.references import References
 from qat_plugin.training.batched import Batched
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host
@@ -178,6 +179,7 @@ class Driver:
         self.cancel_step()
         self._gradients.stop()
         self._optimizer.stop()
+        self.state.references = None
         self._ranges.warn_of_odd_batches()
 
     def _plan(self, recorder: Recorder) -> None:
@@ -200,6 +202,7 @@ class Driver:
         for _, layer, op in tree.weight_ops(self.model, FakeQuantOp):
             op.note_casts(layer, casts)
         state.switch(quantize=False)
+        state.references = state.references or References.of(self.model)
         if state.progress.phase < Phase.BN_FROZEN <= phase:
             share_statistics(self.model, self.host)
         if phase >= Phase.FAKE_QUANT:

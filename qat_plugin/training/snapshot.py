@@ -23,7 +23,7 @@ from qat_plugin.model import sharding, tree
 from qat_plugin.model.hooks import training_only
 from qat_plugin.model.state import Mode, ModelState, Progress
 from qat_plugin.numerics.signed_scales import SIGNED_FLOAT16
-from qat_plugin.training import snapshot_marks
+from qat_plugin.training import moved_weights, snapshot_marks
 from qat_plugin.training.fake_quant_cache import FakeQuantCache
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.install import Choice, install, leave_float
@@ -66,7 +66,9 @@ def take(model: nn.Module) -> Snapshot:
         name: {**take(copy), "quantize": tree.state_of(copy).mode.quantize}
         for name, copy in tree.copies(model).items()
     }
+    moved = moved_weights.take(model)
     return {
+        **({"moved": moved} if moved else {}),
         **({"copies": copies} if copies else {}),
         "version": VERSION,
         "engine": state.target.engine,
@@ -128,6 +130,7 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
             install(model, choices, ModelState(target))
             keep_in_state_dict(model)
         _restore_state(model, choices, snapshot)
+        moved_weights.restore(model, snapshot.get("moved", {}))
         _restore_copies(model, snapshot.get("copies", {}))
 
 

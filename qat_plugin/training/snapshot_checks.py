@@ -118,6 +118,7 @@ def planned_earlier(stored: Mapping[str, Choice], asked: Mapping[str, Choice]) -
         and (
             (now.scheme and (was.float_reason or "").startswith(_UNKNOWN_EXPERTS))
             or (now.scheme and was.float_reason in _WRAPPED)
+            or (now.scheme and (was.float_reason or "").startswith("only plain LoRA"))
             or (was.scheme and now.float_reason == ROUTER)
             or (now.scheme in EARLIER and was.scheme == EARLIER[now.scheme])
         )

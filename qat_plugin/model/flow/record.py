@@ -104,7 +104,7 @@ class Recorder(TorchFunctionMode):
     def unseen(self, run: Callable[[], Any]) -> Any:
         """Run code that is no part of the model."""
         with self._hide():
-            return run()
+            return self.products.run_op(None, run)
 
     def note_weights(self, weights: Any) -> None:
         self.products.follow(weights)

@@ -38,6 +38,8 @@ class QuantizationPoint:
     def run(self, x: Tensor, *, private: bool = False) -> Result:
         """`private` says that the result goes into one product and nowhere else."""
         quantizer, state = self.quantizer, self.quantizer.state
+        if state.in_reference:
+            return Result(x)
         if state.mode.quantize and isinstance(x, Proxy):
             raise TypeError(
                 f"torch.fx.symbolic_trace cannot follow {quantizer.name}. Trace the float model and prepare "

@@ -21,6 +21,7 @@ from qat_plugin.model.flow.record import Record
 from qat_plugin.numerics import products
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host, Reduce
+from qat_plugin.training.moved_weights import note_moved
 from qat_plugin.training.quantizers.ranges import Ranges
 from qat_plugin.training.technique import Technique
 from qat_plugin.training.techniques.links import find_links
@@ -157,7 +158,9 @@ def _halfway(before: Tensor, after: Tensor) -> Tensor:
 
 def _move_gains(source: nn.Module, readers: Sequence[_Weight], gains: Tensor) -> None:
     _scale_rows(source, 1 / gains)
+    note_moved(source)
     for reader in readers:
+        note_moved(reader.layer)
         weight = reader.grouped
         weight.mul_(gains.view(len(weight), 1, -1, *[1] * (weight.ndim - 3)))
 

@@ -17,6 +17,7 @@ from qat_plugin.numerics.scales import round_scale
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.placement import points
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer, ScaleSource
+from qat_plugin.training.techniques.movable import read_by_reference
 
 # Adam's rates: for a weight in codes, for a scale as a share of itself, for a zero point of the range.
 _WEIGHT_RATE, _WEIGHT_SCALE_RATE, _ACTIVATION_RATE, _BIAS_RATE = 0.015, 1e-3, 5e-3, 2e-3
@@ -221,7 +222,7 @@ def _obstacle(layer: nn.Module, op: FakeQuantOp, own: set[nn.Parameter]) -> str 
         return "a table's nearest codes are its best"
     if stored is None:
         return "the weight is computed from others"
-    return None if stored in own else "the weight is also used outside its block"
+    return read_by_reference(stored, op) if stored in own else "the weight is also used outside its block"
 
 
 def _modules_outside(model: nn.Module, block: nn.Module) -> set[nn.Module]:
