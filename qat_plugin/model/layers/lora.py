@@ -74,7 +74,7 @@ class Lora(Layer):
         return output
 
     def merge(self: Any, *args: Any, **kwargs: Any) -> None:
-        """PEFT adds to the base's weight in place, which would also change an embedding that is tied to it."""
+        """PEFT adds to the base's weight in place, which would change a tied embedding too."""
         op = self._qat.ops["weight"]
         if self._qat.state is not None and op.tied and not op.sharded:
             weight = self.base_layer.weight
