@@ -39,6 +39,7 @@ def export_onnx(
     dynamic_shapes: Any = None,
     opset: int | None = None,
     quantized_io: bool = False,
+    keep_float32: bool = False,
 ) -> OnnxCheck:
     """Write an ONNX file of the model, with QuantizeLinear and DequantizeLinear. The model is not changed.
 
@@ -55,15 +56,17 @@ def export_onnx(
         quantized_io: Take and return integer codes, whose scales are in the metadata. An output that has
             no quantizer gets the range that it has for `example_inputs`, so pass a typical batch. If that
             range would erase some of its channels, it stays float, with a warning.
+        keep_float32: For the engine `tensorrt`, whose graph otherwise computes in float16 between float32
+            inputs and outputs. Other graphs are float32 anyway.
 
     Returns:
         How the file ran on the example. `sqnr_db` is its agreement with the PyTorch model, as signal over
             error in dB. `float_layers` names the layers that onnxruntime computes in float, or
             is `None` if that is unknown. `runtime` is what ran it, and `opset` is the file's.
     """
-    check_flags(quantized_io=quantized_io)
+    check_flags(quantized_io=quantized_io, keep_float32=keep_float32)
     require("onnxscript", extra="onnx")
-    from qat_plugin.export.onnx import coverage, running
+    from qat_plugin.export.onnx import coverage, half_file, running
     from qat_plugin.export.onnx.graph import build_graph
 
     with staged_file(path, sidecars=[".data"]) as file:
@@ -83,6 +86,9 @@ def export_onnx(
         runtime, decibels = running.check_file(
             graph, file, reference, for_onnxruntime=target.runtime == "ort"
         )
+        if graph.for_tensorrt and not keep_float32:
+            in_half = half_file.rewrite_in_half(graph, file, reference)
+            decibels = decibels if in_half is None else in_half
         check = OnnxCheck(graph.model.opset_imports[""], runtime, decibels)
         if runtime == "onnxruntime" and not graph.for_tensorrt:
             in_float = running.float_products(graph, file)
