@@ -205,6 +205,8 @@ def _fit_layer(
             is_inner = layout.product is not None and len(layouts) > 1
             scheme = target.fit_layer(scheme, layout.product)
             scheme = target.fit_place(scheme, partial(_inputs, layer, layout), is_inner)
+            if reason := target.slowness(scheme, layout.product, partial(_shape, layer, layout)):
+                return Choice(float_reason=reason)
         if obstacle := target.layer_obstacle(scheme, layout.product, partial(_inputs, layer, layout)):
             if is_preset:
                 return Choice(float_reason=obstacle)
@@ -216,8 +218,12 @@ def _fit_layer(
 
 
 def _inputs(layer: nn.Module, layout: WeightLayout) -> int:
+    return _shape(layer, layout)[1]
+
+
+def _shape(layer: nn.Module, layout: WeightLayout) -> Sequence[int]:
     with tree.evaluating(layer):  # reading a spectral norm's weight in train mode would move it
-        return layout.shape(layer)[1]
+        return layout.shape(layer)
 
 
 def _is_matrix(parameter: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from torchvision.models.resnet import BasicBlock
 from qat_plugin import (
     Dynamic,
     QATCallback,
+    QATLoop,
     Rule,
     Scheme,
     calibrate,
@@ -47,6 +49,9 @@ def seeded():
 @pytest.fixture
 def path(tmp_path):
     return str(tmp_path / "model.onnx")
+
+
+export_float32 = partial(export_onnx, keep_float32=True)  # test_tensorrt_half.py has the default
 
 
 def resnet():
@@ -119,7 +124,7 @@ def test_a_resnet_with_negative_and_zero_gammas_quantizes_shortcuts_only(path, s
     model, x = with_trained_norms(resnet()), images()
     model[4].bn2.weight.data[1] = 0
     calibrate(prepare(model, scheme, engine="tensorrt"), [x])
-    check = export_onnx(model, path, (x,))
+    check = export_float32(model, path, (x,))
     graph = Exported(path)
     graph.assert_symmetric(dtype)
     assert check.runtime == "onnxruntime" and not graph.ops["Mul"] and not graph.ops["Clip"]
@@ -142,11 +147,39 @@ def test_a_fit_saves_loads_and_exports_the_same_graph_each_way(tmp_path, path):
     save_quantized(convert(model), tmp_path / "saved")
     stored = []
     for source in (model, load_quantized(Classifier(), tmp_path / "saved")):
-        export_onnx(source, path, (images(),))
+        export_float32(source, path, (images(),))
         (graph := Exported(path)).assert_symmetric(TensorProto.INT8)
         stored.append({name: tensor.raw_data for name, tensor in graph.stored.items()})
     assert stored[0] == stored[1] and sqnr(model.eval()(images()), graph.run(images())) > 50
     assert max(abs(graph.array(node.input[0])).max() for node in graph.weights()) == 127
+
+
+def slow_in_float8():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 7, padding=3), nn.Conv2d(4, 4, 3, groups=2), nn.Conv2d(4, 4, (4, 8), 1, 1)
+    )
+
+
+@pytest.mark.parametrize(("scheme", "quantized"), [("fp8", ["2"]), (FP8, list("012")), ("w8a8", list("012"))])
+def test_the_fp8_preset_leaves_convolutions_without_a_fast_kernel_float(scheme, quantized):
+    model = prepare(slow_in_float8(), scheme, engine="tensorrt")
+    assert [name for name, _, _ in tree.weight_ops(model)] == quantized
+    assert ("no fast float8 kernel" in describe_plan(model)) == (scheme == "fp8")
+
+
+def test_a_fit_that_began_with_those_convolutions_in_float8_goes_on_with_them():
+    nets = [slow_in_float8(), slow_in_float8()]
+    began = QATLoop(nets[0], FP8, engine="tensorrt", total_steps=2)
+    with began.step():
+        nets[0](images()).sum().backward()
+    resumed = QATLoop(nets[1], "fp8", engine="tensorrt", total_steps=2)
+    nets[1].load_state_dict(nets[0].state_dict())
+    resumed.load_state_dict(began.state_dict())
+    for net, loop in zip(nets, (began, resumed), strict=True):
+        with loop.step():
+            net(images()).sum().backward()
+    assert torch.equal(began.finish()(images()), resumed.finish()(images()))
+    assert "stays float" not in describe_plan(nets[1])
 
 
 def test_a_float8_shortcut_is_saved_and_loaded(tmp_path):
@@ -158,7 +191,7 @@ def test_a_float8_shortcut_is_saved_and_loaded(tmp_path):
 
 def test_a_unet_shares_one_range_in_a_concatenation_and_keeps_functional_relus_fused(path):
     model, x = trained(UNet(), images()), images()
-    export_onnx(model, path, (x,))
+    export_float32(model, path, (x,))
     (graph := Exported(path)).assert_symmetric(TensorProto.INT8)
     assert [graph.sources(relu)[0] for relu in graph.nodes("Relu")] == ["Conv", "Conv", "ConvTranspose"]
     (cat,) = graph.nodes("Concat")
@@ -174,7 +207,7 @@ def test_a_unet_shares_one_range_in_a_concatenation_and_keeps_functional_relus_f
 
 def test_a_transposed_convolution_that_is_spelt_out_per_channel_has_its_scales_on_axis_1(path):
     model = nn.Sequential(nn.ConvTranspose2d(3, 5, 2), nn.BatchNorm2d(5))
-    export_onnx(trained(model, images(), Scheme(W8, SIGNED)), path, (images(),))
+    export_float32(trained(model, images(), Scheme(W8, SIGNED)), path, (images(),))
     (weight,) = (graph := Exported(path)).weights()
     assert onnx.helper.get_node_attr_value(weight, "axis") == 1 and graph.array(weight.input[1]).shape == (5,)
     assert sqnr(model(images()), graph.run(images())) > 80
@@ -183,7 +216,7 @@ def test_a_transposed_convolution_that_is_spelt_out_per_channel_has_its_scales_o
 @pytest.mark.slow
 def test_a_mobilenet_keeps_each_relu6_and_add_next_to_its_convolution(path):
     model, x = trained(mobilenet(), images()), images()
-    assert export_onnx(model, path, (x,)).sqnr_db > 35
+    assert export_float32(model, path, (x,)).sqnr_db > 35
     graph = Exported(path)
     assert {graph.sources(clip)[0] for clip in graph.nodes("Clip")} == {"Conv"}
     adds = [graph.sources(add) for add in graph.nodes("Add")]
@@ -198,7 +231,7 @@ def test_a_mobilenet_keeps_each_relu6_and_add_next_to_its_convolution(path):
 def test_a_transformer_quantizes_its_linears_and_not_its_stream(path, scheme, dtype, axis):
     tokens = torch.randint(20, (2, 6))
     model = trained(transformer(), tokens, scheme)
-    export_onnx(model, path, (tokens,))
+    export_float32(model, path, (tokens,))
     (graph := Exported(path)).assert_symmetric(dtype)
     assert [onnx.helper.get_node_attr_value(node, "axis") for node in graph.weights()] == [axis] * 7
     dequantized = {node.output[0] for node in graph.nodes("DequantizeLinear")}
@@ -210,7 +243,7 @@ def test_a_transformer_quantizes_its_linears_and_not_its_stream(path, scheme, dt
 def test_w4_takes_whole_blocks_of_linears_and_leaves_a_negative_gain_outside(path):
     layers = nn.Conv2d(3, 2, 1), nn.Flatten(), nn.Linear(128, 10), nn.BatchNorm1d(10), nn.Linear(10, 4)
     model = trained(nn.Sequential(*layers), images(), "w4")
-    export_onnx(model, path, (images(),))
+    export_float32(model, path, (images(),))
     (graph := Exported(path)).assert_symmetric(TensorProto.INT4)
     (weight,) = graph.weights()
     assert onnx.helper.get_node_attr_value(weight, "block_size") == 64
@@ -289,9 +322,9 @@ def test_a_model_trained_for_another_engine_is_held_to_the_rules_and_leaves_the_
     model = trained(nn.Linear(10, 4), torch.randn(2, 10), Scheme(replace(W4, block_size=64)), "auto")
     converted = convert(model, engine="tensorrt")
     with pytest.raises(ValueError, match=r"TensorRT would refuse this graph: .*ends in part of a block"):
-        export_onnx(converted, path, torch.randn(2, 10))
+        export_float32(converted, path, torch.randn(2, 10))
     with pytest.raises(ValueError, match="quantized_io=True gives outputs zero points"):
-        export_onnx(converted, path, torch.randn(2, 10), quantized_io=True)
+        export_float32(converted, path, torch.randn(2, 10), quantized_io=True)
     assert path.read_bytes() == b"old"
 
 
@@ -304,7 +337,7 @@ def test_a_model_trained_for_another_engine_is_held_to_the_rules_and_leaves_the_
     ],
 )
 def test_the_checker_fails_on_the_default_export(path, scheme, faults):
-    export_onnx(trained(Net(), images(), scheme, "auto"), path, (images(),))
+    export_float32(trained(Net(), images(), scheme, "auto"), path, (images(),))
     model = ir.load(path)
     found = "\n".join(tensorrt_rules.refusals(model) + tensorrt_rules.lost_fusions(model))
     assert [fault for fault in faults if fault not in found] == []

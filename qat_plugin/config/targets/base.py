@@ -84,6 +84,12 @@ class Target:
         """Why it cannot run one layer in a scheme that it runs. `inputs` gives the layer's input channels."""
         return None
 
+    def slowness(
+        self, scheme: Scheme, product: Product | None, shape: Callable[[], Sequence[int]]
+    ) -> str | None:
+        """Why a preset leaves a layer float, though it could run it. `shape` gives the weight's."""
+        return None
+
     def check_network(self, net: Any) -> None:
         """Refuse an architecture that it cannot run: a transformers model's, or else the whole module's."""
 

@@ -1,13 +1,17 @@
 """What TensorRT runs."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from qat_plugin.config.presets import A8, PRESETS
 from qat_plugin.config.qparams import Dynamic
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets.base import Allowed, Target
-from qat_plugin.numerics.products import ConvTranspose, Linear, Product
+from qat_plugin.numerics.products import Conv, ConvTranspose, Linear, Product
+
+_MOST_FP8_TAPS = 32
+SLOW_FP8 = f"TensorRT has no fast float8 kernel for a convolution with groups or over {_MOST_FP8_TAPS} taps"
 
 
 class TensorRT(Target):
@@ -37,6 +41,13 @@ class TensorRT(Target):
                 return "ModelOpt gives TensorRT no transposed convolution in float8"
             if product.groups > 1 and scheme.weight.granularity == "channel":
                 return "TensorRT takes one scale for a grouped transposed convolution"
+        return None
+
+    def slowness(
+        self, scheme: Scheme, product: Product | None, shape: Callable[[], Sequence[int]]
+    ) -> str | None:
+        if isinstance(product, Conv) and scheme.weight and scheme.weight.codes.is_float:
+            return SLOW_FP8 if product.groups > 1 or math.prod(shape()[2:]) > _MOST_FP8_TAPS else None
         return None
 
     def _obstacle(self, scheme: Scheme) -> str | None:
