@@ -22,6 +22,7 @@ trainer:  # add any other argument of Lightning's Trainer with a plus: +trainer.
   enable_model_summary: false
 
 hydra:
+  output_subdir: null  # qat-train writes .hydra itself, once the folder is free
   job:
     name: qat-train
   job_logging:

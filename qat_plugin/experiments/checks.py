@@ -67,7 +67,9 @@ def _unread(config: DictConfig, launch: Any) -> Iterator[str]:
         for key, value in leaves(OmegaConf.to_container(probe))
         if "${" in str(value) and key.partition(".")[0] in (*known, "hydra")
     ]
-    for key in (it for it in plain if it not in known):
+    earlier = config.get("resume") or config.get("repeat")
+    inherited = read_config(Path(earlier)).keys() if earlier else ()
+    for key in (it for it in plain if it not in known and it not in inherited):
         before = [_outcome(probe, it) for it in readers]
         probe[key] = "changed"
         if before == [_outcome(probe, it) for it in readers]:

@@ -13,21 +13,26 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from rich.console import Console
 
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.targets import TARGETS
+from qat_plugin.experiments import secrets, used_folders
 from qat_plugin.experiments.checks import advice, check
 from qat_plugin.experiments.config import CONFIGS, register, register_recipe
 from qat_plugin.experiments.results import FILE, notes, read_results, table, write_results
 from qat_plugin.experiments.run import run
-from qat_plugin.experiments.saved_run import read_config
+from qat_plugin.experiments.saved_run import CONFIG_KEYS, HYDRA_FOLDER, read_config
+from qat_plugin.experiments.variables import hide_copied, watch_environment
 
 _SAVED = "recipe=saved_run"
 
 
+@secrets.hidden_in_output()
 def main() -> None:
+    secrets.KNOWN.clear()
+    watch_environment()
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", type=Path)
     own = parser.parse_known_args()[0].config_dir
@@ -56,25 +61,48 @@ def job(config: DictConfig) -> None:
         if source.provider == "command-line" and source.path not in sys.path:
             sys.path.append(source.path)  # so that _target_ finds modules in --config-dir
     _hush_lightning()
-    if launch.mode != RunMode.MULTIRUN:
-        _check(config, launch)
-        if results := run(config, folder, overrides=overrides):
-            print(f"The run is in {folder}")
-            Console().print(table({"": [results]}), *notes([results]), sep="\n")
+    if launch.mode == RunMode.MULTIRUN:
+        _job_of_sweep(config, launch, folder, overrides)
         return
+    _check(config, launch)
+    if results := run(config, folder, overrides=overrides, launch_files=_hydra_files(config, launch)):
+        print(f"The run is in {folder}")
+        Console().print(table({"": [results]}), *notes([results]), sep="\n")
+
+
+@secrets.hidden_in_output()  # `main` has not run in a launcher's process
+def _job_of_sweep(config: DictConfig, launch: Any, folder: Path, overrides: list[str]) -> None:
+    watch_environment()
+    baselines = Path(launch.sweep.dir).absolute() / "baselines"
+    if (folder / FILE).exists():  # or a failure would be written into an earlier run's results
+        used_folders.clear_for_run(folder)
     try:
         _check(config, launch)
-        run(config, folder, overrides=overrides, baselines=Path(launch.sweep.dir).absolute() / "baselines")
+        launch_files = _hydra_files(config, launch)
+        run(config, folder, overrides=overrides, baselines=baselines, launch_files=launch_files)
     except Exception as error:  # raised to Hydra, it would end the sweep before its summary
         logging.getLogger(__name__).exception("This job failed; the others go on.")
         so_far = read_results(folder) if (folder / FILE).exists() else {}
-        failure = {"status": "failed", "overrides": overrides, "error": f"{type(error).__name__}: {error}"}
-        write_results(folder, so_far | failure)
+        failure = secrets.hide({"overrides": overrides, "error": f"{type(error).__name__}: {error}"})
+        write_results(folder, so_far | {"status": "failed"} | failure)
+
+
+def _hydra_files(config: DictConfig, launch: Any) -> dict[str, str]:
+    """What Hydra would write by itself, but over an earlier run's files, and before any check."""
+    if "hydra.output_subdir=null" in launch.overrides.hydra:
+        return {}
+    own: Any = OmegaConf.to_container(launch)
+    hide_copied(own["job"])
+    own["runtime"]["output_dir"] = secrets.hide_in_text(own["runtime"]["output_dir"])
+    contents = {"config": config, "hydra": {"hydra": own}, "overrides": launch.overrides.task}
+    return {f"{HYDRA_FOLDER}/{name}.yaml": OmegaConf.to_yaml(it) for name, it in contents.items()}
 
 
 def _check(config: DictConfig, launch: Any) -> None:
     if config.get("repeat") and _SAVED not in launch.overrides.task:
         raise ValueError(f"repeat works on the command line only, with no plus: repeat={config.repeat}")
+    if earlier := config.get("resume") or config.get("repeat"):
+        _inherit_added_keys(config, Path(earlier))
     if (
         launch.mode == RunMode.MULTIRUN
         and config.get("dirpath")
@@ -82,6 +110,14 @@ def _check(config: DictConfig, launch: Any) -> None:
     ):
         raise ValueError("Every job would write to one dirpath. Use 'dirpath=FOLDER/${hydra:job.num}'.")
     check(config, launch)
+
+
+def _inherit_added_keys(config: DictConfig, earlier: Path) -> None:
+    """A recipe cannot bring the top-level keys that a command line added for interpolations to read."""
+    saved: Any = OmegaConf.to_container(read_config(earlier))
+    with open_dict(config):
+        for key in saved.keys() - config.keys() - set(CONFIG_KEYS):
+            config[key] = saved[key]
 
 
 def _add_argument(parser: argparse.ArgumentParser, *names: str, **options: Any) -> argparse.Action:
@@ -106,10 +142,12 @@ def _with_saved_run(arguments: list[str]) -> list[str]:
                     f"{argument} brings its own recipe; give only one of recipe, repeat and resume."
                 )
             saved = read_config(folder)
+            for added in saved.keys() - set(CONFIG_KEYS):
+                del saved[added]
             if key == "resume":
-                saved.hydra = {"run": {"dir": str(folder)}, "output_subdir": None}
+                saved.hydra = {"run": {"dir": str(folder)}}
             else:
-                saved.pop("dirpath", None)  # it holds the earlier run's model
+                saved.dirpath = None  # it holds the earlier run's model
             register_recipe(_SAVED.partition("=")[2], saved)
             # DDP starts the other ranks with the arguments that this returns.
             return arguments if _SAVED in arguments else [*arguments[:index], _SAVED, *arguments[index:]]

@@ -127,12 +127,16 @@ def read_yaml(path: Path) -> DictConfig:
 
 def resolve(config: DictConfig) -> DictConfig:
     """Return a plain copy with every interpolation filled in, or name the keys that need a value."""
-    defaults: Any = OmegaConf.to_container(OmegaConf.structured(Config))  # for keys deleted with a tilde
-    plain = defaults | OmegaConf.to_container(config)
+    plain = with_defaults(OmegaConf.to_container(config))
     # OmegaConf.missing_keys raises on a value that interpolates a missing one.
     if missing := [key for key, value in leaves(plain) if value == MISSING]:
         raise ValueError(f"This recipe needs a value for: {' '.join(f'{key}=...' for key in missing)}")
-    return OmegaConf.create(defaults | OmegaConf.to_container(config, resolve=True))
+    return OmegaConf.create(with_defaults(OmegaConf.to_container(config, resolve=True)))
+
+
+def with_defaults(plain: Any) -> dict[str, Any]:
+    """Fill in the top-level keys that were deleted with a tilde, or left out of a file."""
+    return OmegaConf.to_container(OmegaConf.structured(Config)) | plain
 
 
 def pretraining(config: DictConfig) -> DictConfig | None:

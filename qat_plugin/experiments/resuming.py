@@ -135,3 +135,13 @@ class Resumable(Callback):
             np.random.set_state(state["numpy"])
             for generator, own in zip(self._generators, state["loaders"], strict=False):
                 generator.set_state(own.cpu())
+
+
+class StaysFinished(Callback):
+    """Takes no step if rank 0 says `finished`. A checkpoint does not tell that its fit stopped early."""
+
+    def __init__(self, finished: bool) -> None:
+        self._finished = finished
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop = trainer.strategy.broadcast(self._finished)

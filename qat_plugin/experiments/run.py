@@ -1,42 +1,87 @@
 """One experiment: a float model, the same calibrated, and the same fine-tuned with quantization."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
 from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 
-from qat_plugin import calibrate, convert, lightning_internals, prepare
-from qat_plugin.experiments import provenance, stages
+from qat_plugin import QATCallback, calibrate, convert, lightning_internals, prepare
+from qat_plugin.experiments import provenance, secrets, stages, used_folders
 from qat_plugin.experiments.bench import Bench, load_bench
-from qat_plugin.experiments.config import OPTIONS, callback, given, pretraining, quantization, resolve
-from qat_plugin.experiments.results import Results, read_results, write_results
-from qat_plugin.experiments.saved_run import write_config
+from qat_plugin.experiments.config import OPTIONS, callback, pretraining, quantization, resolve
+from qat_plugin.experiments.results import FILE, Results, read_results, write_results
+from qat_plugin.experiments.resumed_settings import Settled, settle
+from qat_plugin.experiments.saved_run import CONFIG, write_config
 from qat_plugin.experiments.seven_bits import within_seven_bits
 from qat_plugin.experiments.shipping import Shipment
+from qat_plugin.experiments.variables import Stored, as_stored
 from qat_plugin.experiments.weights import Weights, write_weights
+from qat_plugin.export.files import write_atomically
 from qat_plugin.lightning.best import weights_to_convert
+
+_OF_A_START = ("overrides", "data_fingerprint", "environment")
+
+
+class _Record(NamedTuple):
+    config: dict[str, Any]
+    results: Results
+
+    def write(self, folder: Path) -> None:
+        # First, since the results' version says how to read it.
+        write_config(OmegaConf.create(self.config), folder)
+        write_results(folder, self.results)
 
 
 def run(
-    config: DictConfig, folder: Path, *, overrides: Sequence[str] = (), baselines: Path | None = None
+    composed: DictConfig,
+    folder: Path,
+    *,
+    overrides: Sequence[str] = (),
+    baselines: Path | None = None,
+    launch_files: Mapping[str, str] | None = None,
 ) -> Results | None:
-    """Train, measure and write everything into `folder`. Ranks other than 0 only train, and return `None`."""
-    config = resolve(config)
+    """Train, measure and write everything into `folder`. Ranks other than 0 only train, and return `None`.
+
+    `launch_files` are the texts of further files for a new run's folder, by their names.
+    """
+    config = resolve(composed)
+    stored = as_stored(composed)
+    _check_variables(config, stored)
     qat = callback(config, folder / "quantized")
     if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
         stages.fine_tune(config, folder, stages.float_weights(config, folder, None), qat)
         return None
 
-    shipment = Shipment(config)
-    bench = _check_and_load(config, folder, shipment, in_sweep=baselines is not None)
-    results = _describe(config, overrides, bench.fingerprint)
-    if not config.resume:  # a resumed run keeps its record until the new one is whole
-        stages.forget_earlier_run(folder, keep=config.float_checkpoint)
-        _record(config, folder, results)
+    with used_folders.held(folder):
+        settled = settle(config, stored, folder) if config.resume else None
+        shipment = Shipment(config)
+        bench = _check_and_load(config, folder, shipment, in_sweep=baselines is not None)
+        record = _Record(stored.config, _describe(config, stored, overrides, bench.fingerprint))
+        if settled is not None:
+            record = _take_up(settled, folder, record.results)
+        else:
+            used_folders.clear_for_run(folder, needed=config.float_checkpoint)
+            record.write(folder)
+            for name, text in (launch_files or {}).items():
+                write_atomically(folder / name, text.encode())
+        _train_and_measure(config, folder, baselines, qat, bench, shipment, record)
+    return record.results
+
+
+def _train_and_measure(
+    config: DictConfig,
+    folder: Path,
+    baselines: Path | None,
+    qat: QATCallback,
+    bench: Bench,
+    shipment: Shipment,
+    record: _Record,
+) -> None:
     weights = stages.float_weights(config, folder, baselines)
     write_weights(weights, folder / stages.FLOAT_WEIGHTS)
     trained = stages.fine_tune(config, folder, weights, qat)
@@ -52,20 +97,23 @@ def run(
     with weights_to_convert(trained.trainer, config.convert_from == "best"):
         models["fake_quant"] = bench.row(trained, float_size)
         models["integer"] = bench.row(qat.quantized_model)
-        results |= {"status": "complete", "models": models}
-        _record(config, folder, results)  # so that an export which fails costs none of this
+        record.results.update(status="complete", models=models)
+        record.write(folder)  # so that an export which fails costs none of this
         shipment.write(trained, folder, bench)
     models |= shipment.rows(trained, weights, folder, bench)
-    _record(config, folder, results)
-    return results
+    record.write(folder)
+
+
+def _check_variables(config: DictConfig, stored: Stored) -> None:
+    """A default must not stand in for a variable that the earlier run had."""
+    earlier = config.resume or config.repeat
+    for name in read_results(Path(earlier)).get("variables", ()) if earlier else ():
+        if stored.variables.get(name) is False:
+            raise ValueError(f"The run in {earlier} read the environment variable {name}. Set it again.")
 
 
 def _check_and_load(config: DictConfig, folder: Path, shipment: Shipment, in_sweep: bool) -> Bench:
     """Build everything once, so that a mistake shows before any training."""
-    if config.resume and Path(config.resume).resolve() != folder.resolve():
-        raise ValueError(
-            f"A run resumes in its own folder, not in {folder}. Use: qat-train resume={config.resume}"
-        )
     for stage in filter(None, (pretraining(config), config)):
         trainer = stages.build_trainer(stage, folder, "check")
         if in_sweep and lightning_internals.reruns_script(trainer):
@@ -77,32 +125,45 @@ def _check_and_load(config: DictConfig, folder: Path, shipment: Shipment, in_swe
             "convert_from=best needs checkpoints that are ranked. Add to trainer.callbacks: "
             "[{_target_: lightning.pytorch.callbacks.ModelCheckpoint, monitor: val_loss}]"
         )
-    prepared = _prepared(config, stages.given_weights(config))
+    prepared = _prepared(config, stages.given_weights(config, folder))
     bench = load_bench(prepared, stages.build_data(config), config.trainer)
     shipment.rehearse(prepared, bench)
     return bench
 
 
-def _describe(config: DictConfig, overrides: Sequence[str], fingerprint: str) -> Results:
+def _describe(config: DictConfig, stored: Stored, overrides: Sequence[str], fingerprint: str) -> Results:
     earlier = config.resume or config.repeat
     if earlier and read_results(Path(earlier)).get("data_fingerprint", fingerprint) != fingerprint:
         warnings.warn(f"The data differ from those of the run in {earlier}.", stacklevel=2)
-    scheme, options = config.scheme, given(config, OPTIONS)
+    optional = {
+        "options": {key: stored.config[key] for key in OPTIONS if config[key] is not None},
+        "variables": [name for name, is_set in stored.variables.items() if is_set],
+        "settings_from_variables": stored.settings,
+    }
     return {
         "status": "started",
-        "overrides": list(overrides),
-        "seed": config.seed,
-        "scheme": OmegaConf.to_container(scheme) if isinstance(scheme, DictConfig) else scheme.lower(),
+        "overrides": [secrets.hide_in_text(it) for it in overrides],
+        "seed": secrets.hide(config.seed),
+        "scheme": config.scheme.lower() if isinstance(config.scheme, str) else stored.config["scheme"],
         "engine": config.engine.lower(),
-        **({"options": options} if options else {}),
+        **{key: value for key, value in optional.items() if value},
         "data_fingerprint": fingerprint,
         "environment": provenance.environment(),
     }
 
 
-def _record(config: DictConfig, folder: Path, results: Results) -> None:
-    write_config(config, folder)  # first, since the results' version says how to read it
-    write_results(folder, results)
+def _take_up(settled: Settled, folder: Path, results: Results) -> _Record:
+    """The record of a resumed run. The folder keeps its own until this one is whole, or while it is true."""
+    earlier = read_results(folder)
+    if settled.if_data_differ and earlier.get("data_fingerprint") != results["data_fingerprint"]:
+        raise ValueError(settled.if_data_differ)
+    resumed = [*earlier.get("resumed", ()), {key: results[key] for key in _OF_A_START}]
+    first = {key: earlier[key] for key in _OF_A_START if key in earlier}
+    record = _Record(settled.config, results | first | {"resumed": resumed})
+    if settled.outdates:
+        used_folders.set_aside(folder, used_folders.MODELS, copied=(CONFIG, FILE))
+        record.write(folder)
+    return record
 
 
 def _prepared(config: DictConfig, weights: Weights | None) -> LightningModule:

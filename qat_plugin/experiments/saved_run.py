@@ -1,43 +1,61 @@
 """The config in a run's folder, which `repeat` and `resume` start from."""
 
+import inspect
 import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from lightning import Trainer
 from omegaconf import DictConfig, OmegaConf
 
 from qat_plugin.config.presets import EARLIER, PRESETS
 from qat_plugin.config.stored import scheme_to_data
-from qat_plugin.experiments.config import OPTIONS, RULE_OPTIONS, Config, read_yaml
-from qat_plugin.experiments.results import read_results
+from qat_plugin.experiments.config import CONFIGS, OPTIONS, RULE_OPTIONS, Config, leaves, read_yaml
+from qat_plugin.experiments.results import FILE, read_results
+from qat_plugin.export.files import write_atomically
 
 CONFIG = "config.yaml"
+HYDRA_FOLDER = ".hydra"
+CONFIG_KEYS = tuple(it.name for it in fields(Config))
 
 
 def write_config(config: DictConfig, folder: Path) -> None:
+    """Write `config` with its interpolations as they are."""
     plain: Any = OmegaConf.to_container(config)
     del plain["repeat"], plain["resume"]
-    for node, optional in ((plain, OPTIONS), *((rule, RULE_OPTIONS) for rule in plain["rules"])):
+    rules = [(rule, RULE_OPTIONS) for rule in plain["rules"] if isinstance(rule, dict)]
+    for node, optional in ((plain, OPTIONS), *rules):
         for key in optional:
-            if node[key] is None:
+            if key in node and node[key] is None:
                 del node[key]
-    OmegaConf.save(plain, folder / CONFIG)
+    write_atomically(folder / CONFIG, OmegaConf.to_yaml(plain).encode())
 
 
 def read_config(folder: Path) -> DictConfig:
-    """The run's config, less the keys that its command line added and that it took no option from.
-
-    Those are variables, which are filled in already, and whatever version 0.1.0 ignored.
-    """
-    if not (folder / CONFIG).is_file():
-        raise ValueError(f"{folder} holds no {CONFIG}. Name the folder of a run, or of one job of a sweep.")
-    saved, results = read_yaml(folder / CONFIG), read_results(folder)
-    heeded = {it.name for it in fields(Config) if it.name not in OPTIONS} | set(results.get("options", ()))
-    for override in results.get("overrides", ()):
-        if (added := re.match(r"\++([^.=\[]+)", override)) and added[1] not in heeded:
-            saved.pop(added[1], None)
+    """The run's config, less the added keys that no interpolation reads, and what version 0.1.0 ignored."""
+    for name in (CONFIG, FILE):
+        if not (folder / name).is_file():
+            raise ValueError(f"{folder} holds no {name}. Name the folder of a run, or of one job of a sweep.")
+    saved = read_yaml(folder / CONFIG)
+    results = read_results(folder)
+    plain: Any = OmegaConf.to_container(saved)
+    words = {word for _, it in leaves(plain) if "${" in str(it) for word in re.findall(r"[\w-]+", it)}
+    unread = {key for key in plain if key not in CONFIG_KEYS and key not in words}
+    added = {re.split(r"[.=\[]", it.lstrip("+"))[0] for it in results.get("overrides", ()) if it[0] == "+"}
+    ignored = added.intersection(OPTIONS).difference(results.get("options", ()))
+    for key in plain.keys() & (unread | ignored):
+        del saved[key]
+    if isinstance(plain.get("trainer"), dict):
+        _spell_out_deleted(saved.trainer)
     return _as_in_version_1(saved) if results["version"] == 1 else saved
+
+
+def _spell_out_deleted(trainer: DictConfig) -> None:
+    """An argument that the run deleted with a tilde had Lightning's default, and must not get ours."""
+    parameters = inspect.signature(Trainer).parameters
+    for key in read_yaml(CONFIGS / "qat_train.yaml").trainer.keys() - trainer.keys():
+        trainer[key] = parameters[key].default
 
 
 def _as_in_version_1(saved: DictConfig) -> DictConfig:

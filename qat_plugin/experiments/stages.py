@@ -12,8 +12,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from qat_plugin import QATCallback
 from qat_plugin.experiments.config import pretraining
-from qat_plugin.experiments.resuming import Resumable
+from qat_plugin.experiments.results import read_results
+from qat_plugin.experiments.resuming import Resumable, StaysFinished
+from qat_plugin.experiments.secrets import hide_in_text
 from qat_plugin.experiments.seven_bits import SevenBits
+from qat_plugin.experiments.trainer_files import TrainerFiles
 from qat_plugin.experiments.weights import Weights, load_weights, read_weights, weights_of, write_weights
 
 FLOAT_WEIGHTS = "float.safetensors"
@@ -37,10 +40,13 @@ def build_trainer(config: DictConfig, folder: Path, stage: str, *callbacks: Call
     options = instantiate(config.trainer, _convert_="all")
     # Without a monitor it keeps one file, the latest.
     checkpoint = ModelCheckpoint(
-        _checkpoint(folder, stage).parent, stage, enable_version_counter=False, save_on_train_epoch_end=True
+        checkpoint_path(folder, stage).parent,
+        stage,
+        enable_version_counter=False,
+        save_on_train_epoch_end=True,
     )
-    resumable = Resumable(_checkpoint(folder, stage), config.checkpoint_minutes)
-    options["callbacks"] = [*options.get("callbacks", ()), *callbacks, resumable, checkpoint]
+    resumable = Resumable(checkpoint_path(folder, stage), config.checkpoint_minutes)
+    options["callbacks"] = [*options.get("callbacks", ()), *callbacks, TrainerFiles(), resumable, checkpoint]
     logger = config.logger is not None and instantiate(
         config.logger, save_dir=str(folder / "logs"), name=stage
     )
@@ -49,15 +55,15 @@ def build_trainer(config: DictConfig, folder: Path, stage: str, *callbacks: Call
 
 def float_weights(config: DictConfig, folder: Path, baselines: Path | None) -> Weights:
     """Load or train the float model. Runs that name the same `baselines` folder train each one once."""
-    if config.resume and (folder / FLOAT_WEIGHTS).exists():
-        return read_weights(folder / FLOAT_WEIGHTS)
+    given = given_weights(config, folder)
     stage = pretraining(config)
-    if stage is None:
-        return weights_of(build_model(config, given_weights(config)))
+    if given is not None or stage is None:
+        return weights_of(build_model(config, given))
     if baselines is None:
         return _pretrain(stage, folder)
     recipe = OmegaConf.to_yaml({key: stage[key] for key in ("seed", "model", "data", "trainer")})
-    path = baselines / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.safetensors"
+    name = hashlib.sha256(hide_in_text(recipe).encode()).hexdigest()[:16]
+    path = baselines / f"{name}.safetensors"
     baselines.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
@@ -65,23 +71,31 @@ def float_weights(config: DictConfig, folder: Path, baselines: Path | None) -> W
     return read_weights(path)
 
 
-def given_weights(config: DictConfig) -> Weights | None:
-    return (
-        None if config.float_checkpoint is None else read_weights(Path(config.float_checkpoint).expanduser())
-    )
+def given_weights(config: DictConfig, folder: Path) -> Weights | None:
+    """Those that a resumed run has saved, or else `float_checkpoint`."""
+    if config.resume and (folder / FLOAT_WEIGHTS).exists():
+        return read_weights(folder / FLOAT_WEIGHTS)
+    if config.float_checkpoint is None:
+        return None
+    return read_weights(Path(config.float_checkpoint).expanduser())
 
 
 def fine_tune(config: DictConfig, folder: Path, weights: Weights, qat: QATCallback) -> LightningModule:
     """Return the fake-quantized model. `qat` holds the integer one."""
-    bound = [SevenBits()] if config.seven_bit_weights else []
-    return _fit(config, folder, "qat", build_model(config, weights), qat, *bound)
+    callbacks: list[Callback] = [qat]
+    if config.seven_bit_weights:
+        callbacks.append(SevenBits())
+    if config.resume:
+        callbacks.append(StaysFinished(is_finished(folder)))
+    return _fit(config, folder, "qat", build_model(config, weights), *callbacks)
 
 
-def forget_earlier_run(folder: Path, keep: str | None) -> None:
-    """Remove what a later `resume` would take for this run's progress, unless this run starts from it."""
-    for path in (folder / FLOAT_WEIGHTS, _checkpoint(folder, "float"), _checkpoint(folder, "qat")):
-        if keep is None or path.resolve() != Path(keep).expanduser().resolve():
-            path.unlink(missing_ok=True)
+def is_finished(folder: Path) -> bool:
+    return read_results(folder)["status"] == "complete" and checkpoint_path(folder, "qat").exists()
+
+
+def checkpoint_path(folder: Path, stage: str) -> Path:
+    return folder / "checkpoints" / f"{stage}.ckpt"
 
 
 def _pretrain(stage: DictConfig, folder: Path) -> Weights:
@@ -91,16 +105,13 @@ def _pretrain(stage: DictConfig, folder: Path) -> Weights:
 def _fit(
     config: DictConfig, folder: Path, stage: str, model: LightningModule, *callbacks: Callback
 ) -> LightningModule:
-    trainer, checkpoint = build_trainer(config, folder, stage, *callbacks), _checkpoint(folder, stage)
+    trainer, checkpoint = build_trainer(config, folder, stage, *callbacks), checkpoint_path(folder, stage)
     resumed = checkpoint if config.resume and checkpoint.exists() else None
     if config.resume and resumed is None and trainer.is_global_zero:
         print(f"There is no {checkpoint} yet, so that fit begins at its first step.")
     trainer.fit(model, datamodule=build_data(config), ckpt_path=resumed, weights_only=True)
+    model.trainer = trainer  # under ddp_spawn, only the ranks' copies got it
     return model
-
-
-def _checkpoint(folder: Path, stage: str) -> Path:
-    return folder / "checkpoints" / f"{stage}.ckpt"
 
 
 def _build(config: DictConfig, key: str, kind: type) -> Any:

@@ -1,13 +1,16 @@
-"""The table and the plot that end a sweep."""
+"""The start of a sweep in its folder, and the table and the plot that end it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 from rich.console import Console
 
+from qat_plugin.experiments import used_folders
 from qat_plugin.experiments.results import (
     FILE,
     Results,
@@ -17,17 +20,49 @@ from qat_plugin.experiments.results import (
     read_results,
     table,
 )
+from qat_plugin.experiments.variables import hide_copied
+from qat_plugin.export.files import staged_file, write_atomically
 from qat_plugin.extras import require
 
 _MARKERS = {"float": "s", "calibration only": "x", "integer": "o", "exported": "^"}
 
 
 class Summary(Callback):
-    """Hydra calls this in the launching process, once every job has ended."""
+    """Hydra calls this in the launching process, before the first job and after the last.
+
+    Of any error but `SystemExit` it would only warn.
+    """
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.hydra.sweep.dir)
+        hide_copied(config.hydra.job)  # for multirun.yaml; each job composes its own config
+        self._hold = ExitStack()
+        try:
+            needed = [config.get(key) for key in ("float_checkpoint", "repeat", "resume")]
+        except OmegaConfBaseException:  # they depend on the job
+            needed = []
+        try:
+            self._hold.enter_context(used_folders.held(folder))
+            used_folders.clear_for_sweep(folder, filter(None, needed))
+        except (OSError, ValueError) as error:
+            self._hold.close()
+            raise SystemExit(str(error)) from error
+        self._strangers = {_identity(path) for path in folder.rglob(FILE)}
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        folder = Path(config.hydra.sweep.dir)
-        jobs = {path.parent: read_results(path.parent) for path in sorted(folder.rglob(FILE))}
+        with self._hold:
+            try:
+                self._report(Path(config.hydra.sweep.dir))
+            except OSError as error:
+                raise SystemExit(f"The jobs have ended, but their summary failed: {error}") from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Launchers send the callbacks along with each job. The lock stays here."""
+        return {}
+
+    def _report(self, folder: Path) -> None:
+        own = [path for path in sorted(folder.rglob(FILE)) if _identity(path) not in self._strangers]
+        jobs = {path.parent: read_results(path.parent) for path in own}
         failures = [
             f"{job} ({' '.join(results.get('overrides', ()))}): {results.get('error', 'it did not finish')}"
             for job, results in jobs.items()
@@ -41,11 +76,17 @@ class Summary(Callback):
                 raise SystemExit("\n".join([f"{len(failures)} of {len(jobs)} jobs failed:", *failures]))
 
 
+def _identity(path: Path) -> tuple[int, int]:
+    """It stays when a file is moved, and changes when it is written."""
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
+
+
 def summarize(runs: Sequence[Results], folder: Path) -> None:
     settings = group_seeds(runs)
     console = Console(record=True)
     console.print(table(settings), *notes(runs), sep="\n")
-    (folder / "summary.txt").write_text(console.export_text(), encoding="utf-8")
+    write_atomically(folder / "summary.txt", console.export_text().encode())
     plot(settings, folder / "summary.png")
     print(f"The table and its plot are in {folder}")
 
@@ -82,4 +123,5 @@ def plot(settings: Mapping[str, Sequence[Results]], path: Path) -> None:
         panel.grid(alpha=0.3)
     panels[0].set_ylabel(metric)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", fontsize="small")
-    figure.savefig(path, dpi=130)
+    with staged_file(path) as file:
+        figure.savefig(file, dpi=130)
