@@ -1,5 +1,7 @@
 """What the plugin hangs on a model's modules, and finding it again."""
 
+import copy
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +21,10 @@ _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", lightning_internals
 Op = TypeVar("Op", bound=WeightOp)
 _Found = Iterator[tuple[str, nn.Module, Op]]
 
+_deep_copies: weakref.WeakKeyDictionary[ModelState, list[weakref.ref[nn.Module]]] = (
+    weakref.WeakKeyDictionary()
+)
+
 
 @dataclass(eq=False)
 class Attachment:
@@ -37,9 +43,25 @@ class Attachment:
     cache: CacheOp | None = None  # of an attention module
     moved: bool = False  # a technique has changed this module's own tensors
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "Attachment":
+        if self.state is not None and id(self.state) not in memo:
+            outermost = next((it for it in memo.values() if isinstance(it, nn.Module)), None)
+            if outermost is not None:
+                _deep_copies.setdefault(self.state, []).append(weakref.ref(outermost))
+        result = memo[id(self)] = copy.copy(self)
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        return result
+
     def ops_as(self, kind: Callable[..., Op]) -> dict[str, Op]:
         """`ops`, for a caller that knows whether the model is prepared or converted."""
         return cast(dict[str, Op], self.ops)
+
+
+def deep_copies(state: ModelState) -> list[nn.Module]:
+    """The living deep copies of the model with this state, or of its parts, whoever holds them."""
+    alive = [module for reference in _deep_copies.get(state, ()) if (module := reference()) is not None]
+    _deep_copies[state] = list(map(weakref.ref, alive))
+    return alive
 
 
 def attachment(module: nn.Module) -> Attachment | None:

@@ -4,7 +4,8 @@ Whoever trains part of a model tends to save only that part, and to take the res
 So the quantizers' state holds these tensors too.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,15 +42,17 @@ def restore(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         note_moved(modules[owner])
 
 
-def check_saved(model: nn.Module, keys: Collection[str]) -> None:
-    """Refuse a restored checkpoint whose tensors, named by `keys`, lack one that was moved."""
-    saved = set(map(tree.plain_name, keys))
-    state = model.state_dict(keep_vars=True)
-    held = {id(tensor) for key, tensor in state.items() if tree.plain_name(key) in saved}
+def check_saved(model: nn.Module, checkpoint: Mapping[str, Any], snapshot: Mapping[str, Any]) -> None:
+    """Refuse a Lightning checkpoint that lacks a moved weight, as one of FSDP2 or an older release may."""
+    if "state_dict" not in checkpoint:
+        return
+    saved = {*map(tree.plain_name, checkpoint["state_dict"]), *snapshot.get("moved", ())}
+    named = model.named_parameters(remove_duplicate=False)
+    held = {id(weight) for name, weight in named if tree.plain_name(name) in saved}
     for name, tensor in _frozen_and_moved(model).items():
-        if name not in saved and id(tensor) not in held:
+        if isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and id(tensor) not in held:
             raise ValueError(
-                f"Compensation changed the frozen tensor {name!r}, and this checkpoint lacks it, so it does "
+                f"Compensation changed the frozen weight {name!r}, and this checkpoint lacks it, so it does "
                 "not give the trained model. Use a checkpoint with the whole state_dict, or load this one's "
                 "weights alone into a float model to start again."
             )

@@ -124,7 +124,7 @@ def test_scales_learn_beside_weights_that_are_moved_by_hand():
     assert not torch.equal(seen[-2], seen[-1])
 
 
-def test_a_followed_average_is_quantized_like_its_source_and_another_is_warned_of():
+def test_an_average_is_quantized_like_its_source_whether_followed_or_only_copied():
     steps = steps_of(loader(4))
     model, qat, optimizer = start("w8a8", steps)
     qat.follow(average := copy.deepcopy(model))
@@ -133,9 +133,14 @@ def test_a_followed_average_is_quantized_like_its_source_and_another_is_warned_o
     assert torch.equal(outputs(convert(average)), outputs(qat.finish()))
 
     model, qat, optimizer = start("w8a8", steps)
-    copy.deepcopy(model)
-    with pytest.warns(UserWarning, match=r"qat\.follow"):
-        take_steps(model, qat, optimizer, steps[:1])
+    average, teacher = copy.deepcopy(model), copy.deepcopy(model)
+    for step in steps:
+        take_steps(model, qat, optimizer, [step])
+        for old, new in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+            old.copy_(new)
+    integer = qat.finish()
+    assert torch.equal(outputs(convert(average)), outputs(integer))
+    assert torch.equal(outputs(teacher), outputs(seeded()))
 
 
 def test_distillation_sees_either_spelling_of_backward_and_warns_without_one():

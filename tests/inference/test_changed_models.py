@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 from contextlib import nullcontext
 
 import pytest
@@ -133,6 +134,18 @@ def test_a_weight_that_the_parent_reads_is_found_on_the_first_call():
     assert net.inner.calls == 1 and not net.inner._forward_pre_hooks
     assert list(coverage(net).float_layers) == ["inner.words"]
     assert sqnr(first, convert(net, engine="reference").inner(tokens())) > 80
+
+
+def test_a_reader_is_found_after_a_bad_first_call_and_in_a_model_that_cannot_be_copied():
+    net = prepare(Reads(), "w4")
+    net.lock = threading.Lock()
+    with pytest.raises(IndexError):
+        net(tokens() + WORDS)
+    net(tokens())
+    del net.lock
+    assert list(coverage(net).float_layers) == ["words"]
+    assert not any(it._forward_hooks or it._forward_pre_hooks for it in net.modules())
+    assert sqnr(net(tokens()), convert(net, engine="reference")(tokens())) > 80
 
 
 def test_a_first_call_after_converting_says_to_convert_again():

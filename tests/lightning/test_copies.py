@@ -238,9 +238,20 @@ def test_an_average_that_matches_nothing_is_named(tmp_path):
         fit(tmp_path, None, holder, val=loader(1), max_steps=2)
 
 
-def test_an_average_across_equalizing_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="Keeping.shadow averages them"):
-        fit(tmp_path, seeded(Keeping), qat=QATCallback(equalize=True), val=loader(1), max_steps=3)
+@pytest.mark.parametrize(("when", "kind"), [("on_train_start", "submodule"), ("__init__", "torch")])
+def test_an_average_across_equalizing_computes_what_its_source_does(tmp_path, when, kind):
+    model = seeded(Keeping, when, kind)
+    model.configure_optimizers = lambda: torch.optim.SGD(model.net.parameters(), lr=0)
+    fit(tmp_path, model, qat=QATCallback(equalize=True, schedule=Schedule(2, None, None)), max_steps=4)
+    assert any(
+        not torch.equal(*pair) for pair in zip(model.net.parameters(), seeded().net.parameters(), strict=True)
+    )
+    torch.testing.assert_close(list(model.kept.parameters()), list(model.net.parameters()))
+
+
+def test_an_average_that_rules_treat_otherwise_than_its_source_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="holder.module follows the weights.*same rules"):
+        fit(tmp_path, seeded(Keeping, "__init__", "torch"), qat=QATCallback(rules=[Rule("net.head", None)]))
 
 
 def test_a_copy_that_is_trained_in_its_own_right_is_refused(tmp_path):

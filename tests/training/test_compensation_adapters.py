@@ -110,6 +110,13 @@ def test_a_checkpoint_with_the_adapter_alone_resumes_and_loads_as_the_trained_mo
     assert torch.equal(logits(load_checkpoint(AdapterOnly(), path).net), logits(halfway))
     assert torch.equal(logits(run(5, ckpt_path=path)[0]), logits(run(5)[0]))
 
+    older = torch.load(path)
+    del older["qat_plugin"]["moved"]
+    torch.save(older, path)
+    for use in (lambda: run(5, ckpt_path=path), lambda: load_checkpoint(AdapterOnly(), path)):
+        with pytest.raises(ValueError, match="changed the frozen weight.*checkpoint lacks it"):
+            use()
+
 
 @pytest.mark.filterwarnings("ignore:compensate moves")
 def test_a_whole_state_dict_holds_the_moved_weights_once():

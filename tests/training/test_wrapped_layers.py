@@ -101,12 +101,25 @@ def in_an_object(layer):
     return Doubled(layer.forward)
 
 
+def through_the_class(layer):
+    return lambda x: 2 * type(layer).forward(layer, x)
+
+
 def under_a_decorator(layer):
     return torch.autocast("cpu", enabled=False)(in_a_closure(layer))
 
 
 @pytest.mark.parametrize(
-    "wrap", [in_a_closure, in_a_default, in_a_partial, in_an_attribute, in_an_object, under_a_decorator]
+    "wrap",
+    [
+        in_a_closure,
+        in_a_default,
+        in_a_partial,
+        in_an_attribute,
+        in_an_object,
+        through_the_class,
+        under_a_decorator,
+    ],
 )
 def test_a_wrapper_goes_on_working_around_the_quantized_layer(wrap, tmp_path):
     def build(wrapped=True):
@@ -130,6 +143,13 @@ def test_offloaded_weights_are_refused(tmp_path):
     net = accelerate.dispatch_model(llama(tied=False), places, offload_dir=tmp_path)
     with pytest.raises(ValueError, match="device_map offloads the weights of 'lm_head'"):
         prepare(net, "w4")
+
+
+def test_weights_on_the_meta_device_are_neither_trained_nor_converted():
+    qat = QATLoop(net := nn.Sequential(nn.Linear(4, 4, device="meta")), "w4", total_steps=5)
+    for use in (qat.step().__enter__, lambda: convert(net)):
+        with pytest.raises(ValueError, match="'0' is on the meta device"):
+            use()
 
 
 def test_quantizing_nothing_is_refused_unless_it_was_asked_for():

@@ -42,7 +42,6 @@ def _join(saved: nn.Module, state: ModelState, suffix: str) -> None:
         for op in attached.ops_as(PreparedOp).values():
             op.join(state, suffix)
     state.generation += 1
-    state.times_copied -= 1
 
 
 def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:

@@ -20,14 +20,17 @@ Replace = Callable[[Any], Any]
 
 def is_replaced(module: nn.Module) -> bool:
     """Whether the instance has a `forward` that does not lead to its class's."""
-    found: list[MethodType] = []
+    found: list[object] = []
     names = ["forward"]
 
     def note(value: Any) -> Any:
         if _is_forward_of(module, value):
             found.append(value)
         elif isinstance(value, FunctionType):  # it may call an attribute, such as `_old_forward`
-            names.extend(name for name in value.__code__.co_names if name not in names)
+            used = value.__code__.co_names
+            names.extend(name for name in used if name not in names)
+            if "forward" in used and ("type" in used or "__class__" in used):
+                found.append(value)
         return value
 
     for name in names:

@@ -41,6 +41,16 @@ def check_layers(model: nn.Module) -> None:
                 )
 
 
+def check_has_values(model: nn.Module) -> None:
+    """A model may be prepared on the meta device, but neither trained nor converted there."""
+    for name, layer, _ in tree.weight_ops(model):
+        if any(parameter.is_meta for parameter in layer.parameters()):
+            raise ValueError(
+                f"The weight of {name!r} is on the meta device, and has no values to round. Load the weights "
+                "first, without offloading any."
+            )
+
+
 def added_layers(model: nn.Module) -> list[str]:
     """The layers inside a prepared module that `prepare` has not seen. They compute in float."""
     prepared = {name for name, _, attached in tree.attachments(model) if attached.state is not None}

@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from qat_plugin.model import tree
 from qat_plugin.model.calls import aside
 from qat_plugin.model.flow.record import recording
-from qat_plugin.model.hooks import training_only
+from qat_plugin.model.hooks import temporary, training_only
 from qat_plugin.training.install import check_some_quantized, leave_float
 from qat_plugin.training.placement import points
 
@@ -52,14 +53,30 @@ def _before_first_call(module: nn.Module, args: Any, kwargs: Any = None) -> None
         return
     try:
         names = _leave_borrowed_float(module, args, kwargs)
-    except Exception as error:  # a bad input raises again in the call itself
-        warnings.warn(
-            f"The first call could not be checked for code that reads a layer's weight ({error!r}), which "
-            "convert would round. Call calibrate(model, [batch]) before convert.",
-            stacklevel=2,
-        )
-        return
-    if names and state.converted_unseen:
+    except Exception:  # the model cannot be copied, or the input is bad and raises again
+        _record_this_call(module)
+    else:
+        _warn_if_converted(module, names)
+
+
+def _record_this_call(model: nn.Module) -> None:
+    """From a pre-hook. The call's own output still has the borrowed layers rounded; later ones do not."""
+    scope = ExitStack()
+    recorder = scope.enter_context(recording(model))
+
+    @temporary
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        scope.close()
+        if output is None:  # it raised, so the next call must tell
+            watch_first_call(model)
+        else:
+            _warn_if_converted(model, _leave_float(model, recorder.record.used_outside))
+
+    scope.enter_context(model.register_forward_hook(after, always_call=True))
+
+
+def _warn_if_converted(model: nn.Module, names: list[str]) -> None:
+    if names and tree.state_of(model).converted_unseen:
         warnings.warn(
             f"Other code computes with the weight of {names[0]!r}, so that layer stays float. It is rounded "
             "in a model that was converted before this first call: convert again.",
@@ -80,7 +97,10 @@ def _leave_borrowed_float(model: nn.Module, args: Any, kwargs: Any) -> list[str]
         _unhook(twin)
         with aside(twin, quantize=False), recording(twin) as recorder:
             twin(*args, **kwargs)
-    used_outside = recorder.record.used_outside
+    return _leave_float(model, recorder.record.used_outside)
+
+
+def _leave_float(model: nn.Module, used_outside: Mapping[str, str]) -> list[str]:
     for name, layer, _ in list(tree.weight_ops(model)):
         if name in used_outside:
             reader = repr(used_outside[name]) if used_outside[name] else "the model"
