@@ -107,7 +107,6 @@ class QATLoop(Generic[Model]):
         self._optimizers: set[int] = set()
         self._averages: dict[str, nn.Module] = {}
         self._copies = Copies(self._model, [self._averages], equalizes=equalize)
-        self._times_copied = self._state.times_copied
         self._quantized_model: Model | None = None
         self._report: Report | None = None
 
@@ -151,7 +150,10 @@ class QATLoop(Generic[Model]):
         self._copies.update()
 
     def follow(self, average: nn.Module) -> None:
-        """Keep a moving average of the model quantized as the model is. A submodule needs no call."""
+        """Keep a moving average of the model quantized as the model is.
+
+        A submodule needs no call, nor does a deep copy that was made after this loop.
+        """
         self._averages[f"average {len(self._averages)}"] = average
         self._copies.update(search=True)
 
@@ -220,13 +222,6 @@ class QATLoop(Generic[Model]):
 
     def _start(self) -> tuple[Driver, Monitor]:
         self._options.check(self._model)
-        unfollowed = self._state.times_copied > self._times_copied and not self._averages
-        if unfollowed and not tree.copies(self._model) and not self._state.mode.quantize:
-            warnings.warn(
-                "The model was copied before it had ranges, so the copy computes in float. If it is a moving "
-                "average, call qat.follow(average).",
-                stacklevel=4,
-            )
         timeline = place_schedule(self._model, self._schedule, self._length, self._steps_per_epoch)
         return self._options.start(self._model, timeline, self._host(), self._teacher, lambda: self._steps)
 

@@ -13,6 +13,7 @@ from qat_plugin.config.schedule import Phase, Schedule, Time, Timeline
 from qat_plugin.config.values import check_flags
 from qat_plugin.model import sharding, tree
 from qat_plugin.report.monitor import Logs, Monitor
+from qat_plugin.training.after_prepare.changes import check_has_values
 from qat_plugin.training.driver import Driver
 from qat_plugin.training.host import Host
 from qat_plugin.training.quantizers.ranges import Ranges
@@ -72,6 +73,7 @@ class Options:
         logs: Logs | None = None,
     ) -> tuple[Driver, Monitor]:
         """Before a fit's first batch. `step` gives the count of optimizer steps that the report shows."""
+        check_has_values(model)
         self._warn_of_no_effect(model)
         monitor = Monitor(model, host, step, logs)
         techniques: list[Technique | None] = [

@@ -46,6 +46,7 @@ def convert(model: Model, *, engine: str | None = None, hollow: bool = False) ->
         )
     with evaluating(model), torch.inference_mode(False), torch.no_grad():
         sharding.reshard(model)  # what a last forward left gathered may be cast
+        changes.check_has_values(model)
         changes.check_layers(model)
         stand_in_for_first_call(model)
         return cast(Model, assemble(model, _parts(model, target, hollow)))

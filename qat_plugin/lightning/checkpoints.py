@@ -9,7 +9,7 @@ from qat_plugin.config.schedule import Phase
 from qat_plugin.lightning import hooks, stock_loading
 from qat_plugin.lightning.reading import Checkpoint, phase_of, read_checkpoint
 from qat_plugin.model import tree
-from qat_plugin.training import snapshot
+from qat_plugin.training import moved_weights, snapshot
 from qat_plugin.training.transitions import start_quantizing
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,6 +46,7 @@ def load(model: nn.Module, checkpoint: Checkpoint) -> None:
     own, saved = model.state_dict(), _by_plain_name(checkpoint.get("state_dict", {}))
     _check_weights(_by_plain_name(own), saved, getattr(model, "strict_loading", True))
     snapshot.restore(model, checkpoint[snapshot.KEY])
+    moved_weights.check_saved(model, checkpoint, checkpoint[snapshot.KEY])
     state = tree.state_of(model)
     saved_apart, state.saved_apart = state.saved_apart, True
     model.load_state_dict(

@@ -16,7 +16,7 @@ from qat_plugin.fit.setup import Setup
 from qat_plugin.lightning.reading import Checkpoint, phase_of
 from qat_plugin.model import batchnorm, tree
 from qat_plugin.model.hooks import is_training_only, training_only
-from qat_plugin.training import snapshot, snapshot_checks, snapshot_marks
+from qat_plugin.training import moved_weights, snapshot, snapshot_checks, snapshot_marks
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.placement import set_output
 from qat_plugin.training.snapshot import KEY
@@ -54,6 +54,7 @@ class _Hooks:
                     snapshot_checks.check_fits(module, checkpoint[KEY])
                     self.setup.check(module, checkpoint[KEY])
             snapshot.restore(module, checkpoint[KEY])
+            moved_weights.check_saved(module, checkpoint, checkpoint[KEY])
         elif tree.is_prepared(module):
             snapshot.reset(module)
         elif KEY in checkpoint and self.setup is not None:

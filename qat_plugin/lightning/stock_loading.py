@@ -12,7 +12,7 @@ from qat_plugin import lightning_internals
 from qat_plugin.config.schedule import Phase
 from qat_plugin.lightning import hooks
 from qat_plugin.lightning.reading import Checkpoint, phase_of
-from qat_plugin.training import snapshot, snapshot_marks
+from qat_plugin.training import moved_weights, snapshot, snapshot_marks
 from qat_plugin.training.transitions import start_quantizing
 
 
@@ -31,6 +31,7 @@ def _from_checkpoint(checkpoint: Checkpoint, strict: bool | None, build: Callabl
     module = build()
     if isinstance(module, nn.Module):  # and no data module
         snapshot.restore(module, checkpoint[snapshot.KEY])
+        moved_weights.check_saved(module, checkpoint, checkpoint[snapshot.KEY])
         start_quantizing(module)
         hooks.install(module)
     return module
