@@ -108,3 +108,7 @@ def sqnr(expected, actual):
     """In decibels; infinite if they are equal."""
     expected, actual = expected.detach().double(), actual.detach().double()
     return float(10 * torch.log10(expected.square().sum() / (expected - actual).square().sum()))
+
+
+def main_output(output):
+    return output if isinstance(output, torch.Tensor) else output[0]

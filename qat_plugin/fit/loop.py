@@ -24,10 +24,12 @@ from qat_plugin.deploy.convert import convert
 from qat_plugin.deploy.earlier import keeping_earlier
 from qat_plugin.deploy.saved import check_free, save_quantized
 from qat_plugin.export.files import check_writable
+from qat_plugin.fit.accumulation import Accumulation
 from qat_plugin.fit.options import Options, check_schedule, place_schedule
 from qat_plugin.fit.setup import Setup
 from qat_plugin.inference import from_training
 from qat_plugin.model import tree
+from qat_plugin.model.outputs.loss_graph import last_divisor, last_scale
 from qat_plugin.report.gather import make_report
 from qat_plugin.report.monitor import Monitor
 from qat_plugin.report.report import Report
@@ -102,7 +104,8 @@ class QATLoop(Generic[Model]):
         self._setup.prepare(self._model)
         self._state = tree.state_of(self._model)
         self._teacher = teacher_of(self._model) if self._options.teaches_itself else {}
-        self._steps, self._accumulated = 0, 1
+        self._steps = 0
+        self._accumulation = Accumulation()
         self._running: tuple[Driver, Monitor] | None = None
         self._optimizers: set[int] = set()
         self._averages: dict[str, nn.Module] = {}
@@ -138,7 +141,7 @@ class QATLoop(Generic[Model]):
                 Time(self._steps, self._steps / self._steps_per_epoch),
                 opens_epoch=self._steps % self._steps_per_epoch == 0,
                 loss_scale=driver.host.loss_scale(self._scaler),
-                accumulated=self._accumulated,
+                accumulated=self._accumulation.usual,
             )
             with room_to_recompile(), self._watching(driver):
                 yield
@@ -202,7 +205,8 @@ class QATLoop(Generic[Model]):
         return {
             "version": VERSION,
             "steps": self._steps,
-            "accumulated": self._accumulated,
+            "accumulated": self._accumulation.usual,
+            "recent_steps": list(self._accumulation.recent),
             "quantizers": snapshot.take(self._model),
             "teacher": self._teacher,
         }
@@ -211,12 +215,14 @@ class QATLoop(Generic[Model]):
         """Go on from `state_dict()`, before or after the model's weights are loaded."""
         check_version(state_dict, VERSION, "QATLoop state")
         with damage_reported("The QATLoop state"):
-            steps, accumulated = int(state_dict["steps"]), int(state_dict["accumulated"])
+            steps = int(state_dict["steps"])
+            recent = state_dict.get("recent_steps", [(state_dict["accumulated"], False)])
+            accumulation = Accumulation([(int(count), bool(divided)) for count, divided in recent])
             teacher = dict(state_dict["teacher"])
             snapshot.restore(self._model, state_dict["quantizers"])
         if self._running is not None:
             self._running[0].stop()
-        self._running, self._steps, self._accumulated = None, steps, accumulated
+        self._running, self._steps, self._accumulation = None, steps, accumulation
         self._teacher = (teacher or self._teacher) if self._options.teaches_itself else {}
         self._state.follow_phase()
 
@@ -243,33 +249,40 @@ class QATLoop(Generic[Model]):
             self._optimizers.add(id(optimizer))
             driver.on_optimizer_step(optimizer)
 
-        watcher = _BackwardWatcher(driver)
+        watcher = _BackwardWatcher(driver, self._accumulation)
         with ExitStack() as stack:
             stack.enter_context(register_optimizer_step_post_hook(on_step))
             # It slows every op a little. With one optimizer, scales just gather gradients as weights do.
-            if driver.calls.active or (driver.learns_scales and len(self._optimizers) != 1):
+            catches = driver.calls.active or driver.calls.tracer.active
+            if catches or (driver.learns_scales and len(self._optimizers) != 1):
                 stack.enter_context(watcher)
             yield
-        if self._options.distill and self._state.mode.quantize and not watcher.backwards:
+        if self._options.distill and self._state.mode.quantize and not watcher.divisors:
             warnings.warn("distill has no effect on a step without loss.backward() inside it.", stacklevel=5)
-        self._accumulated = max(self._accumulated, watcher.backwards)
+        if self._options.distill:
+            self._accumulation.note(watcher.divisors)
 
 
 class _BackwardWatcher(TorchFunctionMode):
     """Tells the driver of each backward."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, accumulation: Accumulation) -> None:
         super().__init__()
-        self._driver, self.backwards = driver, 0
+        self._driver = driver
+        self._accumulation = accumulation
+        self.divisors: list[float] = []  # of each backward's loss
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in (Tensor.backward, torch.autograd.backward):
             return func(*args, **kwargs)
         first, *others = [args[0]] if func is Tensor.backward else args[0]
-        self.backwards += 1
+        self.divisors.append(last_divisor(first))
+        known: dict[str, Any] = {"accumulated": self._accumulation.of(self.divisors[-1])}
+        if self._driver.calls.autocast == torch.float16 and (scale := last_scale(first)) is not None:
+            known["loss_scale"] = scale  # of a GradScaler, even one that the loop was not given
         with torch.enable_grad():
-            self._driver.before_backward(loss := first.clone())  # distillation writes to it
+            self._driver.before_backward(loss := first.clone(), **known)  # distillation writes to it
         try:
             return func(loss if func is Tensor.backward else (loss, *others), *args[1:], **kwargs)
         finally:

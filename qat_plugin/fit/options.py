@@ -75,11 +75,12 @@ class Options:
         """Before a fit's first batch. `step` gives the count of optimizer steps that the report shows."""
         check_has_values(model)
         self._warn_of_no_effect(model)
-        monitor = Monitor(model, host, step, logs)
+        starting_point = self._starting_point(model, host, timeline)
+        monitor = Monitor(model, host, step, logs, isinstance(starting_point, Compensation))
         techniques: list[Technique | None] = [
             monitor,
             Equalization(model, host) if self.equalize else None,
-            self._starting_point(model, host, timeline),
+            starting_point,
             Distillation(model, host, teacher, it) if (it := resolve_distill(self.distill)) else None,
             Reestimation(model, host) if Reestimation.suits(model) else None,
             Verification(model) if self.verify else None,

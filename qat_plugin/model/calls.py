@@ -1,15 +1,16 @@
 """Catching the calls that a step makes into the model, to make them again without the step's side effects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from qat_plugin.model import tree
 from qat_plugin.model.hooks import around_calls
+from qat_plugin.model.outputs.tracing import Traced, Tracer
 from qat_plugin.model.state import Mode
 
 
@@ -35,7 +36,7 @@ class CallCatcher:
         self._depth = 0
         self.active = self._listening = False
         self.batches: list[list[Call]] = []  # several only after `resume`
-        self._outputs: list[Any] = []
+        self.tracer = Tracer(model)  # for what the calls return
         self.autocast: torch.dtype | None = None  # what the latest call ran under
 
     def catch(self, scope: ExitStack) -> None:
@@ -43,16 +44,16 @@ class CallCatcher:
         if self.active:
             return
         self.active = self._listening = True
-        self.batches, self._outputs = [[]], []
+        self.batches = [[]]
         scope.callback(self._stop)
         scope.enter_context(eagerly())  # compiled code would miss the hooks, or compile for each batch
         for name, module in self._watched.items():
             self._watch(name, module, scope)
 
-    def pause(self) -> list[tuple[Call, Any]]:
-        """Hand over the calls and outputs so far. Activation checkpointing repeats calls in backward."""
-        outputs, self._outputs, self._listening = self._outputs, [], False
-        return list(zip(self.batches[-1], outputs, strict=True)) if outputs else []
+    def pause(self) -> list[Traced]:
+        """Hand over what the tracer has. Activation checkpointing repeats calls in backward."""
+        self._listening = False
+        return self.tracer.take()
 
     def resume(self) -> None:
         """Go on after a backward, with the calls of another batch."""
@@ -64,11 +65,8 @@ class CallCatcher:
         self.batches = []
 
     def _stop(self) -> None:
-        self.active, self._outputs = False, []
+        self.active = False
         self.batches = [calls for calls in self.batches if calls] or [[]]
-        # Only these need hooks from now on, which spares deep models hundreds on every step.
-        called = {call.name: self._watched[call.name] for calls in self.batches for call in calls}
-        self._watched = called or self._watched
 
     def _watch(self, name: str, module: nn.Module, stack: ExitStack) -> None:
         def enter() -> None:
@@ -78,7 +76,6 @@ class CallCatcher:
             self._depth -= 1
             if self._listening and self._depth == 0 and output is not None:
                 self.batches[-1].append(Call(name, args, kwargs))
-                self._outputs.append(output)
                 self.autocast = _autocast_of(module)
 
         stack.enter_context(around_calls(module, enter, leave))
@@ -110,11 +107,3 @@ def _autocast_of(module: nn.Module) -> torch.dtype | None:
     device = next((parameter.device.type for parameter in module.parameters()), "cpu")
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
-
-
-def main_output(output: Any) -> Tensor | None:
-    """The entry `logits` of a dict, or else the first float tensor that is no scalar, such as a loss."""
-    if isinstance(output, Mapping) and output.get("logits") is not None:
-        output = output["logits"]
-    tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
-    return next((tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim), None)

@@ -33,9 +33,12 @@ def is_training_only(hook: object) -> bool:
 
 @contextmanager
 def around_calls(
-    module: nn.Module, enter: Callable[[], None], leave: Callable[[Any, Any, Any], None]
+    module: nn.Module, enter: Callable[[], None], leave: Callable[[Any, Any, Any], Any]
 ) -> Iterator[None]:
-    """Call `enter` before each forward, and `leave(args, kwargs, output)` after it, even if it raises."""
+    """Call `enter` before each forward, and `leave(args, kwargs, output)` after it, even if it raises.
+
+    What `leave` returns replaces the output, unless it is None.
+    """
     real: list[bool] = []
 
     @temporary
@@ -45,9 +48,8 @@ def around_calls(
             enter()
 
     @temporary
-    def after(module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        if real and real.pop():
-            leave(args, kwargs, output)
+    def after(module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
+        return leave(args, kwargs, output) if real and real.pop() else None
 
     with (
         module.register_forward_pre_hook(before),

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -84,9 +85,24 @@ def noting_tokens(module: nn.Module) -> Iterator[RealTokens]:
 
     with ExitStack() as stack:
         for inner in module.modules():
-            if inner is module or {*_INPUT_MASKS, *_DECODER_MASKS} & {*_parameters(inner)}:
+            takes_masks = inner is module or {*_INPUT_MASKS, *_DECODER_MASKS} & {*_parameters(inner)}
+            if takes_masks and not isinstance(inner, torch.jit.ScriptModule):  # which takes no hooks
                 stack.enter_context(inner.register_forward_pre_hook(note, with_kwargs=True))
         yield found
+
+
+def labelled(module: nn.Module, call: Call, labels: Tensor | None = None) -> Tensor | None:
+    """[batch, tokens]: the tokens whose `labels`, by default the call's, are not -100.
+
+    A decoder-only model shifts them itself, so there the token before a label counts too.
+    """
+    labels = arguments(module, call).get("labels") if labels is None else labels
+    if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
+        return None
+    known = labels != IGNORED_LABEL
+    if _writes_text(module) and not any(map(_is_decoder, module.modules())):
+        known[:, :-1] |= labels[:, 1:] != IGNORED_LABEL
+    return known
 
 
 def arguments(module: nn.Module, call: Call) -> dict[str, Any]:
@@ -97,7 +113,11 @@ def arguments(module: nn.Module, call: Call) -> dict[str, Any]:
 
 
 def _parameters(module: nn.Module) -> list[str]:
-    forward = type(module).forward
+    return _parameters_of(inspect.getattr_static(type(module), "forward"))
+
+
+@lru_cache(maxsize=1024)
+def _parameters_of(forward: Any) -> list[str]:
     return list(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else []
 
 
@@ -113,7 +133,7 @@ def _streams(module: nn.Module, given: Mapping[str, Any]) -> Iterator[_Stream]:
     decodes = any(map(_is_decoder, parts))
     if not decodes:
         targets = inputs
-    if targets is None and has_labels and any(hasattr(it, "generation_config") for it in parts):
+    if targets is None and has_labels and _writes_text(module):
         # In a model that writes from left to right, what follows the last label affects nothing.
         targets = (given["labels"] != IGNORED_LABEL).flip(1).cumsum(1).flip(1) > 0
     if decodes and inputs is not None:
@@ -140,6 +160,10 @@ def _first_mask(given: Mapping[str, Any], names: tuple[str, ...]) -> Tensor | No
         # A model of the user's own may mean the opposite by this name. Then it says nothing.
         return real | (~real[:, 0].any() & ~real.any(1).all())
     return None
+
+
+def _writes_text(module: nn.Module) -> bool:
+    return any(getattr(it, "generation_config", None) is not None for it in module.modules())
 
 
 def _is_decoder(module: nn.Module) -> bool:

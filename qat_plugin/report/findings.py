@@ -74,6 +74,8 @@ class Findings:
     coverage: Coverage
     not_measured: tuple[str, ...]
     compared: tuple[str, ...] = ()  # the tensors behind the agreements and the culprits
+    compensated: bool = False  # weights were moved towards their codes, so unrounded they are no float model
+    fake_quant_against_start: Agreement | None = None  # the float model before its weights were compensated
     setback: str | None = None  # of the monitored metric, if the fit ended worse than it began
 
     def summary(self) -> list[tuple[str, str]]:
@@ -81,11 +83,13 @@ class Findings:
         integers = f"{sum(layer.integer for layer in self.layers)} of {len(self.layers)}"
         in_torch = self.engine not in TARGETS or TARGETS[self.engine].runtime is None
         whose = " in torch; an export's check says what another runtime does" if in_torch else ""
+        own = "its compensated weights, unrounded" if self.compensated else "float"
         lines = [
             ("Ended worse than it began", self.setback),
             ("Engine", f"{self.engine}, with integer kernels for {integers} quantized layers{whose}"),
             ("Size", f"{self.bytes:,} bytes, from {self.float_bytes:,} in float"),
-            ("Fake-quant against float", self.fake_quant_against_float),
+            ("Fake-quant against the float model before compensation", self.fake_quant_against_start),
+            (f"Fake-quant against {own}", self.fake_quant_against_float),
             ("Integer against fake-quant", self.integer_against_fake_quant),
             ("Compared", some_of(self.compared)),
             ("Measured on", shapes and f"one training batch, as an input of shape {shapes}"),

@@ -14,6 +14,7 @@ from qat_plugin.deploy.convert import runtime_of
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
 from qat_plugin.model.calls import Call, aside
+from qat_plugin.model.outputs.outputs import Outputs
 from qat_plugin.numerics.channels import worst_channel
 from qat_plugin.report.error_stats import ErrorStats, weight_stats
 from qat_plugin.report.errors import sqnr_db
@@ -21,11 +22,11 @@ from qat_plugin.report.findings import Agreement, Culprit, LayerReport, TensorRe
 from qat_plugin.report.history import History
 from qat_plugin.report.replay import Precision, Replay, powers, relative_error
 from qat_plugin.report.report import Report
-from qat_plugin.report.scores import ClassAxes
 from qat_plugin.report.summary import coverage, describe_format, describe_input
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.placement import points
 from qat_plugin.training.quantizers.quantizer import Quantizer
+from qat_plugin.training.quantizers.ranges import Ranges
 
 # Every other scheme's next step is float.
 _WIDER: dict[object, str] = {
@@ -47,18 +48,22 @@ _HUGE = 2e8  # weights, beyond which there may be no memory for a backward pass
 def make_report(
     prepared: nn.Module,
     converted: nn.Module,
-    sample: Sequence[Call] = (),
+    sample: Outputs | Sequence[Call] = (),
     history: History | None = None,
     precision: Precision = nullcontext,
-    class_axes: ClassAxes | None = None,
+    start: Replay | None = None,
 ) -> Report:
-    """Under FSDP every rank must call this together. One whose `converted` is hollow does not run it."""
+    """Under FSDP every rank must call this together. One whose `converted` is hollow does not run it.
+
+    Args:
+        start: Made before compensation moved the weights.
+    """
     hollow = any(buffer.is_meta for buffer in converted.buffers())
     engine, history = tree.attach(converted).engine or "", history or History()
     runtime = runtime_of(converted)
     error_stats: dict[Quantizer, ErrorStats] = {}
     gaps: list[str] = []
-    replay = against_float = against_integer = None
+    replay = against_float = against_integer = against_start = None
     culprits: tuple[Culprit, ...] = ()
 
     @contextmanager
@@ -73,9 +78,13 @@ def make_report(
             if op.weight_quantizer is not None:
                 error_stats[op.weight_quantizer] = weight_stats(layer, op)
     with measuring("activations, agreement and the layers that hurt most"):
-        replay = Replay(prepared, sample, precision, class_axes or {})
+        replay = Replay(prepared, sample, precision)
         if replay.unseen_layers:
             gaps.append(f"the harm done after a selection by value: {some_of(tuple(replay.unseen_layers))}")
+        for name in replay.sample.stale_inputs:
+            gaps.append(
+                f"the harm done before {name}, whose inputs are those that the training batch gave it"
+            )
         activations, outputs = replay.activation_stats()
         error_stats |= activations
         with measuring("the layers that hurt most"):
@@ -86,6 +95,10 @@ def make_report(
             if runtime or hollow:
                 raise ValueError(runtime.unmeasured if runtime else "it has no weights on this rank")
             against_integer = _agreement(replay, outputs, replay.integer_outputs(converted))
+
+    if start is not None:
+        with measuring("agreement with the float model before compensation"):
+            against_start = _agreement(start, start.floats, start.outputs())
 
     curves = history.curves()
 
@@ -130,6 +143,8 @@ def make_report(
         coverage=coverage(prepared),
         not_measured=tuple(gaps),
         compared=tuple(dict.fromkeys(it.label for it in replay.compared)) if replay else (),
+        compensated=any(quantizer.pinned for *_, quantizer in Ranges(prepared).weights),
+        fake_quant_against_start=against_start,
     )
 
 
@@ -143,8 +158,8 @@ def _agreement(replay: Replay, expected: list[Tensor], actual: list[Tensor]) -> 
     same = predictions = 0
     channels = []
     for it, a, b in zip(replay.compared, expected, actual, strict=True):
-        if it.class_axis is not None:
-            matches = a.argmax(it.class_axis) == b.argmax(it.class_axis)
+        if it.has_classes:
+            matches = a.argmax(it.axis) == b.argmax(it.axis)
             same, predictions = same + int(matches.sum()), predictions + matches.numel()
         if channel := worst_channel(a, b):
             channels.append((channel, it.label))

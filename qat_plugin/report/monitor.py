@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
 from qat_plugin.model import tree
 from qat_plugin.model.calls import Call
+from qat_plugin.model.outputs.finding import find_outputs
+from qat_plugin.model.outputs.outputs import Outputs
+from qat_plugin.model.outputs.tracing import Traced
 from qat_plugin.report.errors import read_errors
 from qat_plugin.report.gather import make_report
 from qat_plugin.report.history import History
+from qat_plugin.report.replay import Replay
 from qat_plugin.report.report import Report
-from qat_plugin.report.scores import ClassAxes, find_class_axes
 from qat_plugin.report.summary import describe_plan
 from qat_plugin.training.host import Host
 from qat_plugin.training.quantizers.ranges import Ranges
@@ -28,34 +33,50 @@ class Logs(NamedTuple):
 
 
 class Monitor(Technique):
-    def __init__(self, model: nn.Module, host: Host, step: Callable[[], int], logs: Logs | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        host: Host,
+        step: Callable[[], int],
+        logs: Logs | None,
+        compensates: bool = False,
+    ) -> None:
+        self._compensates = compensates
+        self._start: Replay | None = None  # which holds the float model's outputs
         self._model, self._host, self._step, self._logs = model, host, step, logs
         self._state, self._flips = tree.state_of(model), FlipTracker(model)
         self._ranges, self._generation = Ranges(model), self._state.generation
         self._writes = self._printed = False
         self._history = History()
-        self._sample: list[Call] = []  # the calls of the first batch with quantizers at work
-        self._class_axes: ClassAxes = {}  # of the outputs of those calls
+        self._calls: list[Call] = []  # of the first batch with quantizers at work
+        self._outputs: Outputs | None = None  # of the first such batch that has a loss to tell them by
 
     def report(self, converted: nn.Module) -> Report:
         """Under FSDP every rank must call this together."""
-        return make_report(
-            self._model, converted, self._sample, self._history, self._host.autocast, self._class_axes
-        )
+        sample = self._outputs or self._calls
+        return make_report(self._model, converted, sample, self._history, self._host.autocast, self._start)
+
+    def on_start(self) -> None:
+        if self._compensates:
+            with suppress(Exception):  # the replay at the end fails alike, and says why
+                self._start = Replay(self._model, self._outputs or self._calls, self._host.autocast)
 
     def on_batch(self, batch: Batch) -> None:
         self._writes = self._logs is not None and (batch.opens_phase or self._logs.steps_to_next() == 0)
         batch.scope.enter_context(self._state.using(measure=batch.opens_phase or self._writes))
-        if batch.phase > Phase.FLOAT and not self._sample:
+        if batch.phase > Phase.FLOAT and not self._calls:
             batch.calls.catch(batch.scope)
+            batch.calls.tracer.watch(batch.scope)
 
-    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[tuple[Call, Any]]) -> None:
-        if caught and not self._sample:
-            self._class_axes |= find_class_axes(loss, caught)
+    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[Traced]) -> None:
+        if caught and batch.phase > Phase.FLOAT and not self._calls and self._outputs is None:
+            # A default fit must end well. The report then works from the calls, and names what fails.
+            with suppress(Exception), torch._C.DisableTorchFunction():
+                self._outputs = find_outputs(self._model, caught, loss).outputs.to("cpu")
 
     def on_batch_end(self, batch: Batch, steps: int) -> None:
-        if not self._sample and batch.calls.batches:
-            self._sample = [call.to("cpu") for call in batch.calls.batches[0]]
+        if batch.phase > Phase.FLOAT and not self._calls and batch.calls.batches:
+            self._calls = [call.to("cpu") for call in batch.calls.batches[0]]
         if not steps:
             return
         if self._generation != self._state.generation:
@@ -63,7 +84,7 @@ class Monitor(Technique):
         self._history.note(self._step(), self._ranges)
         if self._state.progress.planned and not self._printed:
             self._printed = True
-            self._host.print(describe_plan(self._model))
+            self._host.print(describe_plan(self._model, self._outputs))
         steps_to_log = math.inf if self._logs is None else self._logs.steps_to_next()
         if self._state.mode.quantize and steps_to_log < WINDOW:
             self._flips.note()

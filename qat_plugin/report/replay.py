@@ -1,9 +1,11 @@
 """Running one training batch again: in float, fake-quantized, with a layer left out, and in integers."""
 
+import dataclasses
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +16,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import sharding, tree
 from qat_plugin.model.calls import Call, aside
+from qat_plugin.model.outputs.finding import outputs_of
+from qat_plugin.model.outputs.links import has_links
+from qat_plugin.model.outputs.loss_graph import Kind
+from qat_plugin.model.outputs.outputs import Outputs, Source, at_positions
+from qat_plugin.model.outputs.tensors import float_outputs
+from qat_plugin.model.padding import labelled, real_tokens
 from qat_plugin.report.error_stats import ErrorStats
-from qat_plugin.report.scores import ClassAxes, class_axis, float_outputs
 from qat_plugin.report.selection import LayerCall, Selections, layer_names, layer_outputs
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.placement import points
@@ -32,29 +39,32 @@ class Compared(NamedTuple):
     """A tensor that every version of the model computes."""
 
     label: str
-    source: int | LayerCall  # a position among the batch's calls, or a layer's call
+    source: Source | LayerCall
     path: str  # within what that returns
-    class_axis: int | None = None
+    axis: int | None = None  # of its classes or features
+    has_classes: bool = False
+    counted: Tensor | None = None  # its positions that count
 
 
 class Replay:
     """Making one runs the batch in float, and raises if that cannot be done."""
 
-    def __init__(
-        self, model: nn.Module, sample: Sequence[Call], precision: Precision, axes: ClassAxes
-    ) -> None:
-        if not sample:
+    def __init__(self, model: nn.Module, sample: Outputs | Sequence[Call], precision: Precision) -> None:
+        if not isinstance(sample, Outputs):
+            with precision():
+                sample = outputs_of(model, sample)
+        if not sample.calls:
             raise ValueError("this fit ran no training batch through the model")
         self.model = model
         work = sum(op.multiply_adds for *_, op in tree.weight_ops(model, FakeQuantOp))
         work += sum(tree.state_of(model).progress.float_products.values())
-        smaller = [_cut(call, _MULTIPLY_ADDS_A_PASS / max(work, 1)) for call in sample]
+        smaller = _cut(model, sample, _MULTIPLY_ADDS_A_PASS / max(work, 1))
         # The integer model is deployed without autocast. But a model may need it, or need its whole batch.
-        *attempts, last = [(calls, it) for calls in (smaller, sample) for it in (nullcontext, precision)]
+        *attempts, last = [(batch, it) for batch in (smaller, sample) for it in (nullcontext, precision)]
         for attempt in (*attempts, last):
-            self.calls, self.precision = attempt
+            self.sample, self.precision = attempt
             try:
-                self.compared, self.unseen_layers = self._choose(axes)
+                self.compared, self.unseen_layers = self._choose()
                 self.floats = self.outputs(quantize=False)
                 break
             except Exception:
@@ -63,7 +73,7 @@ class Replay:
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(tensor.shape) for call in self.calls for tensor in _tensors(call)[:1])
+        return tuple(tuple(it.shape) for call in self.sample.calls.values() for it in _tensors(call)[:1])
 
     def outputs(self, **switches: Any) -> list[Tensor]:
         with aside(self.model, **switches):
@@ -119,21 +129,23 @@ class Replay:
             errors[quantizer] += 0 if gradient is None else float((after - before).mul_(gradient).sum())
         return errors
 
-    def _choose(self, axes: ClassAxes) -> tuple[list[Compared], list[str]]:
+    def _choose(self) -> tuple[list[Compared], list[str]]:
         """The tensors to compare, and the layers that come too late for them."""
         seen, layers = Selections(), set(layer_names(self.model))
         with aside(self.model, quantize=False), layer_outputs(self.model, layers, seen.note_layer), seen:
-            returned = self._returned(self.model)
+            with self.precision():
+                reading = self.sample.read(self.model)
+            returned = [(it, seen.origin(tensor), tensor.shape) for it, tensor in reading.everything()]
         compared, covered, selected = [], set[LayerCall](), False
-        for index, (call, outputs) in enumerate(zip(self.calls, returned, strict=True)):
-            for position, (path, tensor) in enumerate(outputs.items()):
-                origin = seen.origin(tensor)
-                selected |= origin is not None and origin.selected
-                if origin is not None and not origin.selected:
-                    label = f"output{path}" + (f" of {call.name}" if call.name else "")
-                    axis = class_axis(axes, (call.name, position), path, tensor)
-                    compared.append(Compared(label, index, path, axis))
-                    covered |= origin.layers
+        for output, origin, shape in returned:
+            selected |= origin is not None and origin.selected
+            if origin is not None and not origin.selected:
+                has_classes = output.kind is Kind.CLASSES and shape[output.axis or -1] > 1
+                place = self.sample.label(output), output.source, output.path
+                masks = (reading.counted(output, shape, by_labels) for by_labels in (True, False))
+                counted = next((it for it in masks if it is None or it.any()), None)
+                compared.append(Compared(*place, output.axis, has_classes, counted))
+                covered |= origin.layers
         if compared and not selected:
             return compared, []
         for source, paths in seen.last_layers.items():
@@ -141,23 +153,20 @@ class Replay:
             compared += [Compared(label, source, path) for path in paths if source not in covered]
         return compared, sorted(seen.late_layers)
 
-    def _returned(self, model: nn.Module) -> list[dict[str, Tensor]]:
-        device = next(model.parameters(), torch.empty(0, device="cpu")).device
-        with self.precision():
-            return [float_outputs(call.to(device).on(model)) for call in self.calls]
-
     def _run(self, model: nn.Module) -> list[Tensor]:
-        found: dict[int | LayerCall, dict[str, Tensor]] = {}
+        found: dict[Source | LayerCall, dict[str, Tensor]] = {}
 
-        def keep(source: int | LayerCall, output: Any) -> None:
+        def keep(source: LayerCall, output: Any) -> None:
             found[source] = {path: tensor.clone() for path, tensor in float_outputs(output).items()}
 
-        layers = {it.source[0] for it in self.compared if isinstance(it.source, tuple)}
-        with layer_outputs(model, layers, keep):
-            found.update(enumerate(self._returned(model)))
+        layers = {it.source[0] for it in self.compared if not isinstance(it.source, Source)}
+        with layer_outputs(model, layers, keep), self.precision():
+            found.update(self.sample.read(model).returned.items())
         if any(it.path not in found.get(it.source, ()) for it in self.compared):
             raise ValueError("which tensors the model computes depends on their values")
-        return [found[it.source][it.path].cpu().float() for it in self.compared]
+        return [
+            at_positions(found[it.source][it.path], it.counted, it.axis).cpu().float() for it in self.compared
+        ]
 
 
 def powers(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -183,20 +192,41 @@ def _tensors(call: Call) -> list[Tensor]:
     return [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor) and leaf.ndim]
 
 
-def _cut(call: Call, share: float) -> Call:
-    """Keep about this share of a call's work: its first rows, or the first tokens of its first row."""
-    if share >= 1 or not _tensors(call):
-        return call
-    first = _tensors(call)[0]
-    kept = [max(1, int(len(first) * share))]
-    if first.ndim == 2 and not first.is_floating_point():
-        kept.append(max(_FEWEST_TOKENS, int(first.numel() * share)))
+def _cut(model: nn.Module, sample: Outputs, share: float) -> Outputs:
+    """Keep about this share of each call's work. What a step computes between calls may need its shapes."""
+    if share >= 1 or any(has_links(call[1:]) for call in sample.calls.values()):
+        return sample
+    calls, labels = dict(sample.calls), dict(sample.labels)
+    for index, call in sample.calls.items():
+        if tensors := _tensors(call):
+            module = tree.named_modules(model)[call.name]
+            masks = (
+                real_tokens(module, call).of_output(tensors[0].shape),
+                labelled(module, call, labels.get(index)),
+            )
+            cut = partial(_narrowed, tensors[0].shape, _kept(tensors[0], masks, share))
+            calls[index] = Call(call.name, *tree_map_only(Tensor, cut, call[1:]))
+            labels |= {index: cut(labels[index])} if index in labels else {}
+    return dataclasses.replace(sample, calls=calls, labels=labels)
 
-    def cut(tensor: Tensor) -> Tensor:
-        for axis, count in enumerate(kept):
-            if tensor.shape[axis : axis + 1] != first.shape[axis : axis + 1]:
-                break
-            tensor = tensor.narrow(axis, 0, min(count, first.shape[axis]))
-        return tensor
 
-    return Call(call.name, *tree_map_only(Tensor, cut, (call.args, call.kwargs)))
+def _kept(first: Tensor, masks: Sequence[Tensor | None], share: float) -> list[int]:
+    """How many rows stay, and of a row of tokens how many: enough to reach those that count."""
+    rows = max(1, int(len(first) * share))
+    if first.ndim != 2 or first.is_floating_point():
+        return [rows]
+    counted = torch.ones_like(first, dtype=torch.bool)
+    for mask in (it for it in masks if it is not None and it.shape == first.shape):
+        counted &= mask
+    rows = max(rows, int(counted.any(1).int().argmax()) + 1)
+    so_far = counted[:rows].sum(0).cumsum(0)
+    enough = int((so_far < so_far[-1].clamp(max=_FEWEST_TOKENS)).sum()) + 1
+    return [rows, max(_FEWEST_TOKENS, enough, int(first.numel() * share))]
+
+
+def _narrowed(shape: torch.Size, kept: Sequence[int], tensor: Tensor) -> Tensor:
+    for axis, count in enumerate(kept):
+        if tensor.shape[axis : axis + 1] != shape[axis : axis + 1]:
+            break
+        tensor = tensor.narrow(axis, 0, min(count, shape[axis]))
+    return tensor

@@ -13,6 +13,8 @@ from qat_plugin.model.batchnorm import is_foldable
 from qat_plugin.model.kv_cache import writes_cache
 from qat_plugin.model.layers import kind_of
 from qat_plugin.model.layers.base import Layer
+from qat_plugin.model.outputs.outputs import Outputs
+from qat_plugin.model.padding import labelled, real_tokens
 from qat_plugin.report.backends import describe_backends
 from qat_plugin.report.fitting import describe_fitting
 from qat_plugin.report.text import table
@@ -120,7 +122,7 @@ def _unfolded_norms(model: nn.Module) -> dict[str, str]:
     return reasons
 
 
-def describe_plan(model: nn.Module) -> str:
+def describe_plan(model: nn.Module, outputs: Outputs | None = None) -> str:
     state = tree.state_of(model)
     names = tree.names_of(model)
     rows = []
@@ -139,11 +141,22 @@ def describe_plan(model: nn.Module) -> str:
     lines = [
         heading,
         table(["Layer", "Weight", "Input", "Notes"], rows),
+        *([] if outputs is None else [_describe_outputs(model, outputs)]),
         *describe_fitting(model),
         *state.progress.notes,
         *describe_backends(model),
     ]
     return "\n".join([*lines, str(coverage(model))])
+
+
+def _describe_outputs(model: nn.Module, outputs: Outputs) -> str:
+    if not outputs.items:
+        return "Outputs: the step got nothing but a loss"
+    modules = tree.named_modules(model)
+    calls = [(modules[call.name], call, outputs.labels.get(index)) for index, call in outputs.calls.items()]
+    left_out = ["padding"] * any(real_tokens(module, call) for module, call, _ in calls)
+    left_out += ["labels of -100"] * any(labelled(*it) is not None for it in calls)
+    return f"Outputs: {outputs}" + (f", without {' and '.join(left_out)}" if left_out else "")
 
 
 def describe_format(quantizer: Quantizer | None) -> str:

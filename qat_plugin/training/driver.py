@@ -104,8 +104,13 @@ class Driver:
             self.calls.catch(scope)
             self._recorder = scope.enter_context(recording(self.model))
 
-    def before_backward(self, loss: Tensor) -> None:
-        """Backward must then run on this very tensor, since distillation adds to it."""
+    def before_backward(self, loss: Tensor, **known: Any) -> None:
+        """Backward must then run on this very tensor, since distillation adds to it.
+
+        `known` replaces `accumulated` or `loss_scale` of `begin_batch`, for a loop that learns them only now.
+        """
+        if self._batch is not None and known:
+            self._batch = dataclasses.replace(self._batch, **known)
         caught = self.calls.pause()
         if self._batch is not None:
             for technique in self.techniques:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from qat_plugin.config.schedule import Phase, Time, Timeline
-from qat_plugin.model.calls import Call, CallCatcher
+from qat_plugin.model.calls import CallCatcher
 from qat_plugin.model.flow.record import Record
+from qat_plugin.model.outputs.tracing import Traced
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Technique:
     def on_batch(self, batch: Batch) -> None:
         """Before the batch's forward."""
 
-    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[tuple[Call, Any]]) -> None:
-        """Before a backward. `caught` has the calls with their outputs, if `batch.calls` was catching."""
+    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[Traced]) -> None:
+        """Before a backward. `caught` has the calls with their outputs, if `batch.calls.tracer` watched."""
 
     def on_optimizer_step(self, optimizer: Optimizer) -> None:
         """Just before or after it."""

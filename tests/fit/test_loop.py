@@ -58,6 +58,16 @@ def test_techniques_and_accumulation_equal_a_trainer(tmp_path, accumulate, optio
     assert_equals_the_trainer(tmp_path, model, loop, "w4a4", 12, options, accumulate_grad_batches=accumulate)
 
 
+def test_a_scaler_that_the_loop_was_not_given_leaves_distillation_as_strong():
+    def trained(told):
+        scaler, steps = torch.amp.GradScaler("cpu", init_scale=256.0), steps_of(loader(2))
+        model, qat, optimizer = start("w4", steps, distill="logits", scaler=scaler if told else None)
+        take_steps(model, qat, optimizer, steps, scaler, torch.float16)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(told=False), trained(told=True), rtol=0, atol=0)
+
+
 def test_loss_scaling_with_skipped_steps_equals_a_trainer(tmp_path):
     def scaler():
         return torch.amp.GradScaler("cpu", init_scale=2.0**22)

@@ -9,14 +9,13 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision.ops import nms
 
-from qat_plugin import QATCallback, Scheme, calibrate, convert, export_onnx, prepare
+from qat_plugin import QATCallback, QATLoop, Scheme, calibrate, convert, export_onnx, prepare
 from qat_plugin.config.presets import A8, PRESETS
 from qat_plugin.export.onnx import integer_io
 from qat_plugin.model import tree
 from qat_plugin.model.calls import Call
 from qat_plugin.numerics.channels import worst_channel
 from qat_plugin.report.gather import make_report
-from qat_plugin.report.scores import class_axis, find_class_axes, float_outputs
 from qat_plugin.training.placement import set_output
 from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
@@ -51,6 +50,15 @@ def side_by_side(boxes, scores):
     return torch.cat([boxes, scores], 1)
 
 
+class Named(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, x):
+        return {self.name: x.sin()}
+
+
 def labels(*shape):
     return torch.zeros(shape, dtype=torch.long)
 
@@ -64,6 +72,10 @@ def labels(*shape):
         ((2, 3, 4), lambda y: F.cross_entropy(y[:, :-1].reshape(-1, 4), labels(4)), "y", 2),
         ((2, 3, 4), lambda y: F.cross_entropy(y.transpose(1, 2), labels(2, 3)), "y", 2),
         ((2, 4, 4, 4), lambda y: F.cross_entropy(y, labels(2, 4, 4)), "y", 1),
+        ((2, 4, 4), lambda y: F.cross_entropy(y.transpose(1, 2), labels(2, 4)), "y", 2),
+        ((2, 4, 4), lambda y: F.cross_entropy(y, labels(2, 4)), "logits", 1),
+        ((2, 4, 4), lambda y: F.cross_entropy(y.permute(2, 0, 1).flatten(1).T, labels(8)), "y", 2),
+        ((6, 4), lambda y: y.logsumexp(-1).mean(), "y", 1),
         ((6, 4), lambda y: y.square().mean(), "logits", 1),
         ((6, 4), lambda y: y.square().mean(), "y", None),
         ((6, 4), lambda y: F.mse_loss(y, torch.ones(6, 4)), "logits", None),
@@ -71,11 +83,12 @@ def labels(*shape):
         ((6, 8), lambda y: F.cross_entropy(y[:, 4:], labels(6)), "y", None),
     ],
 )
-def test_class_scores_are_known_by_their_loss_or_else_their_name(shape, loss, name, axis):
-    output = {name: torch.randn(shape, requires_grad=True).tanh()}
-    axes = find_class_axes(loss(output[name]), [(Call("", (), {}), output)])
-    ((path, tensor),) = float_outputs(output).items()
-    assert class_axis(axes, ("", 0), path, tensor) == axis
+def test_class_scores_are_known_by_their_loss_or_else_their_name(shape, loss, name, axis, capsys):
+    model = nn.Sequential(nn.Linear(shape[-1], shape[-1]), Named(name))
+    with QATLoop(model, "w8", total_steps=2).step():
+        loss(model(torch.randn(shape))[name]).backward()
+    (line,) = (it for it in capsys.readouterr().out.splitlines() if it.startswith("Outputs"))
+    assert line.endswith(f"class scores along axis {axis}") if axis else "class" not in line
 
 
 class Regressor(Classifier):

@@ -13,6 +13,8 @@ from torch.nn import functional as F
 
 from qat_plugin import Fixed, QATCallback, QuantSpec, Rule, Schedule, Scheme, calibrate, convert, prepare
 from qat_plugin.model.calls import Call
+from qat_plugin.model.outputs.loss_graph import Kind
+from qat_plugin.model.outputs.outputs import Output, Outputs, Source
 from qat_plugin.report import gather, replay
 from qat_plugin.report.gather import make_report
 from qat_plugin.report.history import MOST_POINTS, History
@@ -20,7 +22,6 @@ from qat_plugin.training.quantizers.ranges import Ranges
 from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
 
 MARKUP = "<img src=x onerror=alert(1)>[0]"
-CLASSES = {("", 0): (1, 4)}  # what a fit learns of `Net` from its loss
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def seeded():
 
 def report_of(model, x, scheme="w8a8", **options):
     calibrate(prepare(model, scheme, **options), [x])
-    return make_report(model, convert(model), [Call("", (x,), {})], class_axes=CLASSES)
+    return make_report(model, convert(model), [Call("", (x,), {})])
 
 
 def mlp(weak="5"):
@@ -127,14 +128,15 @@ def test_what_a_relu_cuts_off_is_not_counted_as_clipped():
 def test_agreement_is_that_of_the_three_models():
     model, x = with_trained_norms(Net()), images(64)
     floats = model(x)
-    report = report_of(model, x, "w2a2")
+    calibrate(prepare(model, "w2a2"), [x])
+    scores = Output(Source(0), "", (64, 4), Kind.CLASSES, -1)  # what a fit learns of `Net` from its loss
+    sample = Outputs({0: Call("", (x,), {})}, [scores])
+    report = make_report(model, convert(model), sample)
     assert report.fake_quant_against_float.sqnr_db == pytest.approx(sqnr(floats, model(x)), abs=0.01)
     assert report.fake_quant_against_float.top1 == (floats.argmax(1) == model(x).argmax(1)).float().mean()
     broken = convert(model)
     broken.head.bias += torch.tensor([0.0, 5, 0, 0])
-    agreement = make_report(
-        model, broken, [Call("", (x,), {})], class_axes=CLASSES
-    ).integer_against_fake_quant
+    agreement = make_report(model, broken, sample).integer_against_fake_quant
     assert agreement.sqnr_db == pytest.approx(sqnr(model(x), broken(x)), abs=0.01)
     assert agreement.top1 == (model(x).argmax(1) == 1).float().mean() < 1
 

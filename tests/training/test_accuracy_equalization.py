@@ -7,8 +7,8 @@ from torch.nn.utils import prune
 
 from qat_plugin import MinMax, QATCallback, QuantSpec, Scheme, calibrate, convert, prepare
 from qat_plugin.model import tree
-from qat_plugin.model.calls import aside, main_output
-from tests.models import Classifier, Net, images, loader, sqnr, trainer, with_trained_norms
+from qat_plugin.model.calls import aside
+from tests.models import Classifier, Net, images, loader, main_output, sqnr, trainer, with_trained_norms
 
 
 @pytest.fixture(autouse=True)

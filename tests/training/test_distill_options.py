@@ -70,7 +70,7 @@ def test_a_word_means_the_defaults(kind):
 
 
 def test_the_teacher_leaves_no_trace_in_the_plan():
-    taught, plain = (train(seeded(Net), it)[1] for it in (Distill(teacher=wide()), None))
+    taught, plain = (train(seeded(Net), it)[1]["quantizers"] for it in (Distill(teacher=wide()), None))
     assert not differences(flat(taught), flat(plain))
 
 

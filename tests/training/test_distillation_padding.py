@@ -5,10 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from qat_plugin import prepare
-from qat_plugin.model.calls import Call
-from qat_plugin.training.techniques.distillation import distill
-from qat_plugin.training.techniques.teachers import teacher_of
+from qat_plugin import Distill, QATLoop, Schedule
 
 REAL = torch.arange(5) < torch.tensor([[2], [5], [3]])  # [batch, tokens]
 ALL = torch.ones_like(REAL)
@@ -26,19 +23,20 @@ class Tagger(nn.Module):
 def assert_distilled_on(counted, loss_of, *args, target="logits", model=None, **kwargs):
     """Compare with a loss that is written by hand for the `counted` positions."""
     torch.manual_seed(0)
-    model, x = prepare(model or Tagger(), "w4"), torch.randn(*counted.shape[:2], 4)
-    teacher = teacher_of(model)
-    wanted = F.linear(x, teacher["head.weight"], teacher["head.bias"])[counted]
+    model, x = model or Tagger(), torch.randn(*counted.shape[:2], 4)
+    wanted = model.head(x)[counted].detach()
+    options = {"schedule": Schedule(0, None, None), "compensate": False}
+    qat = QATLoop(model, "w4", distill=Distill(target, weight=50), **options)
+    for _ in range(2):
+        with qat.step():
+            model.zero_grad()
+            loss_of(model, model(x, *args, **kwargs)).backward()
     output = model(x)
     if target == "logits":
         extra = (wanted.softmax(1) * (wanted.log_softmax(1) - output[counted].log_softmax(1))).sum(1).mean()
     else:
         extra = (output[counted] - wanted).square().mean()
     (expected,) = torch.autograd.grad(loss_of(model, output) + 50 * extra.nan_to_num(), model.head.weight)
-
-    loss = loss_of(model, output := model(x))
-    assert distill(model, teacher, [(Call("", (x, *args), kwargs), output)], target, loss, 50.0)
-    loss.backward()
     torch.testing.assert_close(model.head.weight.grad, expected)
 
 
@@ -94,6 +92,18 @@ def test_a_mask_is_found_among_positional_arguments():
 def test_an_output_that_the_loss_does_not_use_is_distilled_wherever_it_has_a_label():
     assert_distilled_on(ALL, elsewhere)
     assert_distilled_on(REAL, elsewhere, labels=torch.where(REAL, 1, -100))
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda _, output: 0 * F.cross_entropy(output.flatten(0, 1), torch.zeros(15, dtype=torch.long)),
+        lambda _, output: (-output[..., 0]).relu().mean(),
+    ],
+    ids=["a loss of weight 0", "a hinge"],
+)
+def test_a_gradient_of_zero_that_masks_nothing_leaves_nothing_out(loss_of):
+    assert_distilled_on(REAL, loss_of, REAL)
 
 
 def test_a_decoder_goes_by_the_mask_of_its_targets_with_tokens_first():

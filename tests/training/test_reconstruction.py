@@ -28,14 +28,15 @@ from qat_plugin import (
 )
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.model import tree
-from qat_plugin.model.calls import Call, main_output
+from qat_plugin.model.calls import Call
+from qat_plugin.model.outputs.finding import outputs_of
 from qat_plugin.training.techniques.reconstruction import learning
 from qat_plugin.training.techniques.reconstruction.importance import measure_importance
 from qat_plugin.training.techniques.reconstruction.samples import make_samples
 from qat_plugin.training.techniques.reconstruction.variables import Variables
 from tests import decoders
 from tests.language_models import gpt2, llama, tokens, with_lora
-from tests.models import TOO_WIDE, Block, images, sqnr, with_trained_norms
+from tests.models import TOO_WIDE, Block, images, main_output, sqnr, with_trained_norms
 
 
 @pytest.fixture(autouse=True)
@@ -197,7 +198,8 @@ def test_a_channel_counts_by_the_square_of_its_effect_on_the_output(make, shape)
     net = prepare(nn.Sequential(make(4, 4), nn.Identity(), make(4, 4)), "w8")
     gains = torch.tensor([0.0, 1, 2, 3])
     net[2].weight.data.copy_(gains.diag().view_as(net[2].weight))
-    found = measure_importance({"first": net[0], "last": net[2]}, lambda: net(torch.randn(shape)))
+    sample = outputs_of(net, [Call("", (torch.randn(shape),), {})])
+    found = measure_importance(net, {"first": net[0], "last": net[2]}, sample)
     assert found["first"][0].shape == (4, 1)[: len(shape) - 1]
     torch.testing.assert_close(found["first"][0].flatten(), gains**2 / 3.5 + 0.1)
     torch.testing.assert_close(found["last"][0].flatten(), torch.full((4,), 1.1))

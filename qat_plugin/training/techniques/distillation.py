@@ -1,135 +1,186 @@
-"""Pulling the quantized model's outputs towards those of a teacher."""
+"""Pulling the quantized model's outputs towards those of a teacher.
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+The pull is added to the loss's own gradient at each output, whose zeros show what the loss leaves out.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
-from torch.nn import functional as F
 
-from qat_plugin.config.distill import Distill, Distilled
-from qat_plugin.model import tree
-from qat_plugin.model.calls import Call, main_output
+from qat_plugin.config.distill import Distill
+from qat_plugin.model import sharding, tree
+from qat_plugin.model.calls import aside
+from qat_plugin.model.outputs.finding import find_outputs
+from qat_plugin.model.outputs.heads import Joint, LanguageModel, language_models
+from qat_plugin.model.outputs.loss_graph import Kind, shows_what_counts
+from qat_plugin.model.outputs.outputs import Output, Outputs
+from qat_plugin.model.outputs.tracing import Traced
 from qat_plugin.training.host import Host
 from qat_plugin.training.technique import Batch, Technique
-from qat_plugin.training.techniques.padding import labelled_tokens, real_tokens
-from qat_plugin.training.techniques.teachers import Teacher, answers, on_device, sharded_like
+from qat_plugin.training.techniques.distances import summed_distance
+from qat_plugin.training.techniques.taught import as_taught
+from qat_plugin.training.techniques.teachers import Answer, answers, on_device, sharded_like
+
+_LOGITS_AT_ONCE = 2**24  # of those that a fused loss never builds
+
+
+class _Pull(NamedTuple):
+    output: Output
+    answer: Answer
+    by_gradient: bool  # a position counts only if the loss has a gradient there
+    weight: Tensor | float
+    temperature: float
+
+    def counted(self, has_gradient: Tensor) -> Tensor:
+        counted = has_gradient if self.by_gradient else torch.ones_like(has_gradient)
+        known = self.answer.real if self.by_gradient else self.answer.labelled
+        return counted if known is None else counted & known.to(counted.device)
+
+    def term(self, student: Tensor, teacher: Tensor, counted: Tensor, count: Tensor) -> Tensor:
+        """Some positions' share of the weighted mean over `count`. Classes that only one side has go."""
+        axis = self.output.axis or -1
+        if student.shape != teacher.shape:
+            shared = min(student.shape[axis], teacher.shape[axis])
+            student, teacher = (it.narrow(axis, 0, shared) for it in (student, teacher))
+        teacher = teacher.to(student.device)
+        total = summed_distance(student, teacher, counted, self.output.kind, axis, self.temperature)
+        return total * self.weight / count.clamp(min=1)
 
 
 class Distillation(Technique):
     def __init__(
         self, model: nn.Module, host: Host, float_weights: Mapping[str, Tensor], options: Distill
     ) -> None:
-        self._model, self._host, self._options, self._state = model, host, options, tree.state_of(model)
+        self._model = model
+        self._host = host
+        self._options = options
+        self._state = tree.state_of(model)
         teacher = sharded_like(model, float_weights) if options.teacher is None else options.teacher
         self._teacher = on_device(teacher, host.device)
-        self._untried = options.teacher is not None  # so that a misfit shows long before quantization starts
+        self._tried = False  # on the first batch, so that a misfit shows long before quantization starts
+        self._to_try: Outputs | None = None
+        self._checked_heads: set[str] = set()
 
     def on_batch(self, batch: Batch) -> None:
-        if self._state.mode.quantize or self._untried:
-            batch.calls.catch(batch.scope)
+        if self._state.mode.quantize or not self._tried:
+            batch.calls.tracer.watch(batch.scope, pulls=self._state.mode.quantize)
 
-    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[tuple[Call, Any]]) -> None:
-        options, untried, self._untried = self._options, self._untried, False
-        if not self._state.mode.quantize:
-            if untried:
-                with self._host.autocast():
-                    answers(self._model, self._teacher, _taught(caught))
+    def on_backward(self, batch: Batch, loss: Tensor, caught: Sequence[Traced]) -> None:
+        if not caught or (self._tried and not self._state.mode.quantize):
             return
-        weight = options.weight * batch.loss_scale / batch.accumulated  # scaled as the loss is already
+        with torch._C.DisableTorchFunction():  # the record of the data flow must not see this
+            found = find_outputs(self._model, caught, loss)
+            taught = as_taught(found, self._options.kind)
+        if not taught and self._tried:  # as in a step that skips its batch
+            return
+        if not taught:
+            raise ValueError(
+                "distill has nothing to compare: the model returned no float tensor with a gradient, other "
+                "than a loss. Have it return its logits too, or leave distill out."
+            )
+        outputs = dataclasses.replace(found.outputs, items=list(taught))
+        origins = {it: found.origins[taught[it]] for it in taught}
+        batch.calls.tracer.guarded.update(call.name for call, _ in origins.values())
+        if not self._state.mode.quantize:
+            self._to_try = outputs
+            return
+        shown = shows_what_counts(loss, {returned.edge for _, returned in origins.values()})
+        weight = self._options.weight * batch.loss_scale / batch.accumulated  # scaled as the loss is already
+        for output, answer in self._ask(outputs).items():
+            call, returned = origins[output]
+            if returned.tensor is None or not returned.intact:  # from the next batch on it is guarded
+                continue
+            pull = _Pull(output, answer, returned.edge in shown, weight, self._options.temperature)
+            if output.fused and call.language_model and returned.joint:
+                self._pull_through_head(pull, returned.tensor, call.language_model, returned.joint)
+            else:
+                _pull_at(pull, returned.tensor)
+            # Zero, but it leads backward to an output that the loss does not use.
+            loss.add_((returned.tensor if returned.copy is None else returned.copy)[:0].sum())
+
+    def on_batch_end(self, batch: Batch, steps: int) -> None:
+        outputs = self._to_try
+        self._to_try = None
+        if outputs is not None:  # only now, or the teacher's work would count in the plan
+            self._ask(outputs)
+
+    def _ask(self, outputs: Outputs) -> dict[Output, Answer]:
+        fused = {outputs.calls[it.source.call].name for it in outputs.items if it.fused}
         with self._host.autocast():
-            added = distill(
-                self._model, self._teacher, caught, options.kind, loss, weight, options.temperature
-            )
-        if not added and self._state.first_time("no distillation"):
-            warnings.warn(
-                "distill has no effect: the model returned no float tensor with a gradient, other than "
-                "a scalar. Have it return its logits too.",
-                stacklevel=2,
-            )
+            for whose in language_models(self._model) if fused - self._checked_heads else ():
+                if whose.name in fused:
+                    _check_head(self._model, whose, outputs)
+            self._checked_heads |= fused
+            answered = answers(self._model, self._teacher, outputs)
+        if not self._tried:
+            distance = "KL divergence" if self._options.kind == "logits" else "mean squared error"
+            self._host.print(f"Distilled by {distance}: {dataclasses.replace(outputs, items=list(answered))}")
+            self._tried = True
+        return answered
+
+    def _pull_through_head(self, pull: _Pull, hidden: Tensor, whose: LanguageModel, joint: Joint) -> None:
+        """The student's logits exist a few rows at a time, as in the loss."""
+
+        def backward(own: Tensor) -> tuple[Tensor, ...]:
+            counted = pull.counted((own != 0).any(-1, keepdim=True)).flatten(0, -2)
+            teacher = pull.answer.tensor.flatten(0, -2)
+            count = counted.sum() * (1 if pull.output.kind.is_score else teacher.shape[1])
+            parameters = {name: it.detach().requires_grad_() for name, it in joint.parameters.items()}
+            sums = [torch.zeros_like(it, dtype=torch.float32) for it in parameters.values()]
+            size = max(1, _LOGITS_AT_ONCE // teacher.shape[1])
+            chunks = zip(*(it.split(size) for it in (hidden.flatten(0, -2), teacher, counted)), strict=True)
+            pulls = []
+            for rows, wanted, where in chunks:
+                rows = rows.detach().requires_grad_()
+                with aside(self._model), torch.enable_grad(), self._host.autocast():
+                    term = pull.term(whose.logits(rows, parameters), wanted, where, count)
+                first, *others = torch.autograd.grad(
+                    term, [rows, *parameters.values()], materialize_grads=True
+                )
+                pulls.append(first)
+                for total, other in zip(sums, others, strict=True):
+                    total += other
+            return own + torch.cat(pulls).view_as(own), *sums
+
+        joint.backward = backward
 
 
-def distill(
-    model: nn.Module,
-    teacher: Teacher,
-    caught: Sequence[tuple[Call, Any]],
-    kind: Distilled,
-    loss: Tensor,
-    weight: Tensor | float,
-    temperature: float = 1.0,
-) -> bool:
-    """Make the backward of `loss` also descend `weight` times each call's distance to the teacher.
-
-    Returns whether any call had an output with a gradient.
-    """
-    taught = _taught(caught)
-    for (call, student), wanted in zip(taught, answers(model, teacher, taught), strict=True):
-        module = tree.named_modules(model)[call.name]
-        counted, in_loss = real_tokens(module, call, student), _depends_on(loss, student)
-        if not in_loss:
-            counted = counted & labelled_tokens(module, call, student)
-        _pull(student, partial(_distance, kind, temperature, wanted), counted, in_loss, weight)
-    for _, student in taught:
-        loss.add_(student[:0].sum())  # zero, but it leads backward to an output that the loss does not use
-    return bool(taught)
-
-
-def _taught(caught: Sequence[tuple[Call, Any]]) -> list[tuple[Call, Tensor]]:
-    outputs = ((call, main_output(output)) for call, output in caught)
-    return [(call, output) for call, output in outputs if output is not None and output.requires_grad]
-
-
-def _pull(
-    student: Tensor,
-    distance: Callable[[Tensor, Tensor], Tensor],
-    counted: Tensor,
-    in_loss: bool,
-    weight: Tensor | float,
-) -> None:
-    """Add the distance's gradient to the loss's own, whose zeros show what the loss leaves out."""
+def _pull_at(pull: _Pull, student: Tensor) -> None:
     leaf = student.detach().requires_grad_()
 
     def add(own: Tensor) -> Tensor:
         handle.remove()
+        has_gradient = own != 0
+        if pull.output.kind is Kind.CLASSES:
+            has_gradient = has_gradient.any(pull.output.axis or -1, keepdim=True)
+        counted = pull.counted(has_gradient)
         with torch.enable_grad():
-            term = distance(leaf, counted & (own != 0) if in_loss else counted) * weight
+            term = pull.term(leaf, pull.answer.tensor, counted, counted.sum())
         return own + torch.autograd.grad(term, leaf)[0]
 
     handle = student.register_hook(add)
 
 
-def _distance(
-    kind: Distilled, temperature: float, teacher: Tensor, student: Tensor, counted: Tensor
-) -> Tensor:
-    """The mean over the `counted` values, or for logits over the positions that have any."""
-    axis = 1 if student.ndim > 3 else -1  # classes of an image's pixels, else of a sample or token
-    counted = counted.expand_as(student)
-    if kind == "logits":
-        counted = counted.any(axis, keepdim=True)
-    # Masked classes are -inf on both sides, and their difference would be NaN.
-    student, teacher = (it.float().clamp(min=-1e9).where(counted, 0) for it in (student, teacher))
-    if kind == "outputs":
-        mean = F.mse_loss(student, teacher)
-    else:
-        if temperature != 1:  # a language model's logits are too large to copy for nothing
-            student, teacher = student / temperature, teacher / temperature
-        terms = F.kl_div(
-            student.log_softmax(axis), teacher.log_softmax(axis), reduction="none", log_target=True
-        )
-        mean = terms.sum(axis).mean() * temperature**2  # which keeps the gradient's size
-    return mean / (counted.sum().clamp(min=1).float() / counted.numel())
-
-
-def _depends_on(loss: Tensor, tensor: Tensor) -> bool:
-    goal, nodes, seen = get_gradient_edge(tensor)[:2], [loss.grad_fn], set()
-    for node in nodes:  # breadth first, since an output lies near the loss
-        for edge in node.next_functions if node else ():
-            if edge == goal:
-                return True
-            if edge[0] not in seen:
-                seen.add(edge[0])
-                nodes.append(edge[0])
-    return False
+def _check_head(model: nn.Module, whose: LanguageModel, outputs: Outputs) -> None:
+    """Refuse a model whose `forward` gives other logits than `whose.logits` does."""
+    seen: list[Tensor] = []
+    fix = "Use a loss that calls the model for its logits, or leave distill out."
+    if any(map(sharding.is_sharded, whose.head.parameters())):
+        raise ValueError(f"The loss never builds the logits, and FSDP2 shards the head that would. {fix}")
+    hook = whose.trunk.register_forward_hook(lambda module, args, output: seen.append(output[0][:, -4:]))
+    with hook, aside(model):
+        reading = outputs.read(model)
+        fused = (it for it in outputs.items if it.fused and outputs.calls[it.source.call].name == whose.name)
+        logits = reading.tensor(next(fused))
+        if logits is not None and seen:
+            expected = logits[:, -4:].float()
+            rebuilt = whose.logits(seen[0], {}).float()
+            if rebuilt.shape == expected.shape and (rebuilt - expected).norm() <= 0.03 * expected.norm():
+                return
+    raise ValueError(
+        f"The loss never builds the logits of {whose.name or 'the model'!r}, and its head alone does not "
+        f"give what its forward does. {fix}"
+    )

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import glob
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,13 +16,16 @@ from qat_plugin.config.rules import Rule
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.values import as_number
 from qat_plugin.model import tree
-from qat_plugin.model.calls import aside, main_output
-from qat_plugin.training.calibrate import call
+from qat_plugin.model.calls import aside
+from qat_plugin.model.outputs.finding import outputs_of
+from qat_plugin.model.outputs.outputs import Outputs, at_positions
+from qat_plugin.training.calibrate import as_call
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.prepare import prepare
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 _MOST_CHOICES = 2**15
+_MASKED = -1e9  # a value this low is a mask's fill, and no signal
 
 
 def suggest_rules(
@@ -100,27 +104,49 @@ def _frontier(spent: np.ndarray, total: np.ndarray, spare: int) -> np.ndarray:
 
 
 def _measure(model: nn.Module, batches: list[Any]) -> dict[str, tuple[int, float]]:
-    """By layer, its count of weights and the squared change in the output when it alone is quantized."""
+    """By layer, its count of weights and how far the outputs move when it alone is quantized.
+
+    Each output's squared error counts against its own power, as in the report.
+    """
     layers = {
         name: list(it.ops_as(FakeQuantOp).values()) for name, _, it in tree.attachments(model) if it.ops
     }
     every_op = frozenset(op for ops in layers.values() for op in ops)
     results = {}
+    samples = [outputs_of(model, [as_call(batch)]) for batch in batches]
     with aside(model, skip=every_op):
-        expected = [_output(model, batch) for batch in batches]
+        expected = [_outputs(model, sample) for sample in samples]
+        powers = Counter[str]()
+        for label, tensor in (it for found in expected for it in found):
+            powers[label] += float(tensor.square().sum())
         for name, ops in layers.items():
+            change = 0.0
             with tree.state_of(model).using(skip=every_op.difference(ops)):
-                errors = (_output(model, batch) - y for batch, y in zip(batches, expected, strict=True))
-                change = sum(float(error.square().sum()) for error in errors)
+                for sample, wanted in zip(samples, expected, strict=True):
+                    for (label, a), (_, b) in zip(wanted, _outputs(model, sample), strict=True):
+                        change += _squared_error(label, a, b) / (powers[label] or 1)
             results[name] = sum(math.prod(op.shape) for op in ops), change
     return results
 
 
-def _output(model: nn.Module, batch: Any) -> Tensor:
-    if (output := main_output(call(model, batch))) is None:
-        raise ValueError(
-            "suggest_rules compares outputs, but forward returned no float tensor beyond a scalar."
-        )
-    if not output.isfinite().all():
+def _outputs(model: nn.Module, sample: Outputs) -> list[tuple[str, Tensor]]:
+    """Each output's name, and its values at the positions that count."""
+    reading, found = sample.read(model), []
+    for output in sample.items:
+        if (tensor := reading.tensor(output)) is not None:
+            tensor = at_positions(tensor, reading.counted(output, tensor.shape), output.axis).float()
+            found.append((sample.label(output), tensor.masked_fill(tensor <= _MASKED, 0)))
+    if not found:
+        raise ValueError("suggest_rules compares outputs, but the model computes no float tensor to compare.")
+    if not all(tensor.isfinite().all() for _, tensor in found):
         raise ValueError("suggest_rules compares outputs, but one holds inf or NaN. Check the batches.")
-    return output.float()
+    return found
+
+
+def _squared_error(label: str, expected: Tensor, actual: Tensor) -> float:
+    if expected.shape != actual.shape:
+        raise ValueError(
+            f"suggest_rules compares outputs, but the shape of {label} depends on its values. Give it the "
+            "part of the model before that selection, such as a detector without its post-processing."
+        )
+    return float((actual - expected).square().sum())

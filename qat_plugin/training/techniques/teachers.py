@@ -1,19 +1,25 @@
 """What distillation learns from: the model's own float weights of old, or a module of the user's."""
 
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from qat_plugin.model import sharding, tree
-from qat_plugin.model.calls import Call, aside, main_output
+from qat_plugin.model.calls import Call, aside
+from qat_plugin.model.outputs.loss_graph import Kind
+from qat_plugin.model.outputs.outputs import Output, Outputs, Reading
+from qat_plugin.model.padding import real_tokens
 
 Teacher = Mapping[str, Tensor] | nn.Module
+_MOST_PADDING = 1024  # tokens; vocabularies that differ by more are those of two tokenizers
 
 
 def teacher_of(model: nn.Module) -> dict[str, Tensor]:
@@ -66,16 +72,39 @@ def on_device(teacher: Teacher, device: torch.device) -> Teacher:
     return teacher if is_there else copy.deepcopy(teacher).to(device)
 
 
-def answers(model: nn.Module, teacher: Teacher, taught: Sequence[tuple[Call, Tensor]]) -> list[Tensor]:
-    """The teacher's main output for each call into the model, in the shape of the model's own."""
-    if not isinstance(teacher, nn.Module):
-        with sharding.resharded(model):
-            return [_own_answer(model, teacher, call) for call, _ in taught]
-    alone = len({call.name for call, _ in taught}) == 1
-    return [_answer(model, _counterpart(model, teacher, it[0].name, alone), *it) for it in taught]
+class Answer(NamedTuple):
+    tensor: Tensor  # in the student's shape, but for the padding of a vocabulary
+    real: Tensor | None  # the positions that are no padding; it broadcasts to the student
+    labelled: Tensor | None  # those of them that have a label
 
 
-def _own_answer(model: nn.Module, teacher: Mapping[str, Tensor], call: Call) -> Tensor:
+def answers(model: nn.Module, teacher: Teacher, outputs: Outputs) -> dict[Output, Answer]:
+    """The teacher's version of each output. It may lack all but a call's first, as an auxiliary head's."""
+    if isinstance(teacher, nn.Module):
+        reading = _read_other(model, teacher, outputs)
+    else:
+        with sharding.resharded(model), aside(model, quantize=False):
+            reading = outputs.read(model, partial(_run_own, model, teacher), teacher)
+    result = {}
+    for output in outputs.items:
+        found = list(reading.candidates(output))
+        fitting = [it for it in found if it.shape == output.shape]
+        if not fitting and isinstance(teacher, nn.Module):
+            fitting = [it for it in found if _differ_by_padding(model, output, teacher, it)]
+        if fitting:
+            masks = (reading.counted(output, output.shape, by_labels) for by_labels in (False, True))
+            result[output] = Answer(fitting[0], *masks)
+        elif found or not result:
+            returned = f"the shape {tuple(found[0].shape)}" if found else "no float tensor"
+            raise ValueError(
+                f"The teacher returns {returned} where {_called(outputs.calls[output.source.call].name)} "
+                f"returns the shape {output.shape}. Use a teacher with the same classes or features, or "
+                "wrap it in a module that returns those."
+            )
+    return result
+
+
+def _run_own(model: nn.Module, teacher: Mapping[str, Tensor], call: Call) -> Any:
     names = {tensor: tree.plain_name(name) for name, tensor in _tensors(model).items()}
     module, tensors, shards = tree.named_modules(model)[call.name], {}, []
     for name, tensor in _tensors(module).items():
@@ -86,10 +115,8 @@ def _own_answer(model: nn.Module, teacher: Mapping[str, Tensor], call: Call) -> 
             shards.append((sharding.local(tensor.detach()), sharding.local(old)))
         else:
             tensors[name] = old
-    with aside(model, quantize=False), _exchanged(model, shards):
-        wanted = main_output(torch.func.functional_call(module, tensors, call.args, call.kwargs))
-    assert wanted is not None
-    return wanted
+    with _exchanged(model, shards):
+        return torch.func.functional_call(module, tensors, call.args, call.kwargs)
 
 
 @contextmanager
@@ -110,46 +137,60 @@ def _exchanged(model: nn.Module, shards: Sequence[tuple[Tensor, Tensor]]) -> Ite
         exchange()
 
 
-def _counterpart(model: nn.Module, teacher: nn.Module, name: str, alone: bool) -> nn.Module:
+def _counterpart(model: nn.Module, teacher: nn.Module, name: str, alone: bool) -> str:
     """A step may call `self.net`. The teacher is then such a net, or is built like the whole model."""
-    namesake = tree.named_modules(teacher).get(name)
     has_forward = type(teacher).forward is not nn.Module.forward
     built_alike = type(teacher).forward is type(model).forward or not has_forward
-    if namesake is not None and (built_alike or not alone):
-        return namesake
+    if name in tree.named_modules(teacher) and (built_alike or not alone):
+        return name
     if not alone:
         raise ValueError(
             f"The step calls several parts of the model, and the teacher has no {name!r}. Call the model "
             "once, through a forward whose arguments the teacher takes too."
         )
-    return teacher
+    return ""
 
 
-def _answer(model: nn.Module, teacher: nn.Module, call: Call, student: Tensor) -> Tensor:
-    called = repr(call.name) if call.name else "the model"
+def _read_other(model: nn.Module, teacher: nn.Module, outputs: Outputs) -> Reading:
+    names = dict.fromkeys(call.name for call in outputs.calls.values())
+    theirs = {name: _counterpart(model, teacher, name, len(names) == 1) for name in names}
+    calls = {index: call._replace(name=theirs[call.name]) for index, call in outputs.calls.items()}
     dtype = next((it.dtype for it in teacher.parameters() if it.is_floating_point()), None)
 
-    def copied(x: Tensor) -> Tensor:
-        return x.to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True)
+    def run(call: Call) -> Any:
+        inputs = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, call[1:])
+        return Call(call.name, *inputs).on(teacher)
 
-    def run() -> Any:
-        args, kwargs = tree_map_only(Tensor, copied, (call.args, call.kwargs))
-        return teacher(*args, **kwargs)
-
-    recorder = tree.state_of(model).mode.recorder
+    device = next(model.parameters()).device
     try:
         with aside(model), tree.evaluating(teacher):
-            wanted = main_output(run() if recorder is None else recorder.unseen(run))
+            reading = dataclasses.replace(outputs, calls=calls).read(teacher, run, device=device)
     except Exception as error:
+        called = ", ".join(map(_called, names))
         error.add_note(f"Distill's teacher raised this. It must take the arguments that {called} was given.")
         raise
-    if wanted is None or wanted.shape != student.shape:
-        found = "no float tensor" if wanted is None else f"the shape {tuple(wanted.shape)}"
-        raise ValueError(
-            f"The teacher returns {found} where {called} returns the shape {tuple(student.shape)}. Use a "
-            "teacher with the same classes or features, or wrap it in a module that returns those."
+    for index, call in outputs.calls.items():  # the teacher may have other names for its arguments
+        reading.tokens[index] = (
+            real_tokens(tree.named_modules(model)[call.name], call) or reading.tokens[index]
         )
-    return wanted.to(student.device)
+    return reading
+
+
+def _differ_by_padding(model: nn.Module, output: Output, teacher: nn.Module, found: Tensor) -> bool:
+    """Models that share a tokenizer round its vocabulary up to different sizes."""
+    if output.axis != -1 or output.kind is not Kind.CLASSES or found.shape[:-1] != output.shape[:-1]:
+        return False
+    widths = output.shape[-1], found.shape[-1]
+    sizes = (
+        max((it.num_embeddings for it in side.modules() if isinstance(it, nn.Embedding)), default=0)
+        for side in (model, teacher)
+    )
+    are_vocabularies = all(0 < size <= width < 1.25 * size for size, width in zip(sizes, widths, strict=True))
+    return are_vocabularies and max(widths) - min(widths) <= _MOST_PADDING
+
+
+def _called(name: str) -> str:
+    return repr(name) if name else "the model"
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

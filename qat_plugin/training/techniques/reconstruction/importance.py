@@ -3,7 +3,7 @@
 This is the diagonal weighting of BRECQ, averaged over each channel so that one batch gives all of it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from qat_plugin.model import tree
-from qat_plugin.model.calls import main_output
 from qat_plugin.model.hooks import temporary
+from qat_plugin.model.outputs.outputs import Outputs, at_positions
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.techniques.reconstruction.samples import Importance, is_result
 
 _FLOOR = 0.1  # of the mean: other inputs, or other outputs, may need a channel that these do not
 
 
-def measure_importance(blocks: Mapping[str, nn.Module], run: Callable[[], Any]) -> dict[str, Importance]:
-    """The mean squared gradient of a random sum of the outputs of `run`, which calls the model once."""
+def measure_importance(
+    model: nn.Module, blocks: Mapping[str, nn.Module], sample: Outputs
+) -> dict[str, Importance]:
+    """The mean squared gradient of a random sum of the model's outputs, at the positions that count."""
     probes: dict[tuple[str, int], Tensor] = {}
 
     def add_probes(name: str, module: nn.Module, args: Any, output: Any) -> Any:
@@ -39,13 +41,23 @@ def measure_importance(blocks: Mapping[str, nn.Module], run: Callable[[], Any]) 
     with ExitStack() as stack, torch.enable_grad():
         for name, block in blocks.items():
             stack.enter_context(block.register_forward_hook(temporary(partial(add_probes, name))))
-        output = main_output(run())
+        reading = sample.read(model)
+        tensors = ((it, reading.tensor(it)) for it in sample.items)
+        outputs = [
+            at_positions(tensor, reading.counted(it, tensor.shape), it.axis)
+            for it, tensor in tensors
+            if tensor is not None and tensor.requires_grad
+        ]
     found: dict[str, Importance] = {name: {} for name in blocks}
-    if output is None or not output.requires_grad or not probes:
+    if not outputs or not probes:
         return found
     generator = torch.Generator().manual_seed(0)
-    signs = torch.randint(2, output.shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
-    gradients = torch.autograd.grad(output, list(probes.values()), signs.to(output), allow_unused=True)
+    signs = []
+    sizes = [it.detach().float().norm().clamp(min=1e-12) for it in outputs]
+    for output, size in zip(outputs, sizes, strict=True):
+        bits = torch.randint(2, output.shape, generator=generator, dtype=torch.int8, device="cpu")
+        signs.append(((bits * 2 - 1).to(size) * (sizes[0] / size)).to(output))  # each against its own power
+    gradients = torch.autograd.grad(outputs, list(probes.values()), signs, allow_unused=True)
     for (name, place), gradient in zip(probes, gradients, strict=True):
         if gradient is not None and (weights := _by_channel(gradient, blocks[name])) is not None:
             found[name][place] = weights

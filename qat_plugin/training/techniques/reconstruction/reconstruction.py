@@ -17,6 +17,7 @@ from torch import nn
 
 from qat_plugin.model import tree
 from qat_plugin.model.calls import Call, aside
+from qat_plugin.model.outputs.finding import outputs_of
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host
 from qat_plugin.training.quantizers.ranges import Ranges
@@ -104,7 +105,8 @@ class _Pass:
         if not blocks.names:
             return {}
         try:
-            return measure_importance({it: blocks.modules[it] for it in names}, lambda: blocks.run(calls[0]))
+            sample = outputs_of(self._model, calls[:1])
+            return measure_importance(self._model, {it: blocks.modules[it] for it in names}, sample)
         except RuntimeError as error:  # out of memory too: only this step needs the whole model's backward
             self._notes.append(f"All channels count alike, as the model's backward raised {error!r}")
             return {}
