@@ -47,9 +47,7 @@ def assemble(model: nn.Module, parts: Parts) -> nn.Module:
     for name, reason in parts.float_reasons.items():
         tree.attach(modules[name]).float_reason = reason
     for name, (spec, qparams) in parts.outputs.items():
-        hook = tree.attach(modules[name]).output = OutputQuantizer(spec, parts.target.kernels)
-        modules[name].register_buffer(OutputQuantizer.BUFFER, qparams)
-        modules[name].register_forward_hook(hook)
+        OutputQuantizer(spec, parts.target.kernels).attach(modules[name], qparams)
     for name, cache in parts.caches.items():
         modules[name].add_module(IntegerCache.CHILD, cache)
         set_cache(modules[name], cache)

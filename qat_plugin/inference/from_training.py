@@ -94,7 +94,18 @@ def _parts(model: nn.Module, target: Target, hollow: bool) -> Parts:
                     raise ValueError(
                         f"{op.name} was trained with its BatchNorm; convert a module that holds both."
                     )
+            _check_bias(layer, integer)
     return parts
+
+
+def _check_bias(layer: nn.Module, op: IntegerOp) -> None:
+    """An integer kernel has no way to hand on what the trained layer gives for these."""
+    tensors = [op.layout.read_bias(layer), *(op.norm.buffers() if op.norm else ())]
+    if op.exchanges_codes and not all(_is_finite(sharding.whole(it)) for it in tensors if it is not None):
+        raise ValueError(
+            f"The bias or the BatchNorm of {op.name} holds inf or NaN. If training diverged, convert an "
+            f"earlier checkpoint; if it is meant, keep the layer in float with Rule({op.name!r}, None)."
+        )
 
 
 def _unquantized_copies(model: nn.Module) -> set[nn.Module]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.inference.kernels.interface import NaNError
 from qat_plugin.inference.stored import Frozen, FrozenQuantizer
 from qat_plugin.inference.tensor import IntegerTensor
 from qat_plugin.model import tree
@@ -61,6 +62,11 @@ def _encode(quantizer: FrozenQuantizer, x: Tensor) -> Tensor:
     scale, zero_point = quantizer.qparams(x)
     fmt = quantizer.format
     values = code_values(x, scale, zero_point, fmt, quantizer.tiling)
+    if not (fmt.is_float or quantizer.dynamic) and values.sum().isnan():
+        raise NaNError(
+            f"Attention's keys or values hold NaN, for which a KV cache of {quantizer.spec.format} has no "
+            "code. Check the model's inputs."
+        )
     codes = (float8.to_bytes(values, fmt.dtype) if fmt.is_float else values.to(fmt.dtype)).view(torch.int8)
     if not quantizer.dynamic:
         return codes

@@ -13,7 +13,7 @@ from qat_plugin.config.targets.base import exchanges_codes
 from qat_plugin.inference import kernels, strides
 from qat_plugin.inference.float_input import UnpackingLinear, select_linear
 from qat_plugin.inference.kernel_cache import KernelCache
-from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Kernel
+from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Kernel, NaNError
 from qat_plugin.inference.modules import FoldedNorm
 from qat_plugin.inference.scope import hand_on
 from qat_plugin.inference.stored import Frozen, FrozenQuantizer, PackedWeight
@@ -78,7 +78,11 @@ class IntegerOp(Frozen):
         if last is None or last[0] != geometry:
             last = cache.derived["last input"] = geometry, *self._expect(geometry)
         _, grid, output = last
-        value = LayerOutput(self, cache, value_of(x).codes(grid), geometry.shape, False)
+        try:
+            codes = value_of(x).codes(grid)
+        except NaNError:  # float ops take it to the outputs that it reaches in the trained model
+            return self._simulated(layer, x)
+        value = LayerOutput(self, cache, codes, geometry.shape, False)
         if not self.feeds_codes and self.norm is None and isinstance(self.layout.product, products.Linear):
             return output.holding(value.real())
         result = IntegerTensor.of(value, output)

@@ -164,6 +164,8 @@ def _tabulate(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     if value is None or not _CONSTANTS.issuperset(map(type, options)):
         return _in_any_geometry(func, args, kwargs)
     table = tables.after(func, value.table, *args[1:], **kwargs)
+    if not tables.is_finite(table):  # NaN has no code, and inf may lead to it
+        return None
     return _elementwise(func, args, kwargs, Mapped(value.tensor, table, value.engine))
 
 
@@ -187,8 +189,10 @@ def _gated(x: Any, image: Mapped | None, y: Any, gates: Mapped | None) -> Gated 
     geometry = geometry_of(y)
     if geometry.shape != (*shape[:2], 1, 1) or geometry.dtype != torch.float32:
         return None
-    # Floats are copied, since they may be written to meanwhile.
-    return Gated(image, gates.floats() if gates else Deferred(y.detach().clone()))
+    if gates is not None:
+        return Gated(image, gates.floats())
+    floats = y.detach().clone()  # they may be written to meanwhile
+    return Gated(image, Deferred(floats)) if math.isfinite(floats.sum()) else None
 
 
 def _average(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:

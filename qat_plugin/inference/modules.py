@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,16 +10,19 @@ from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.inference import lazy_ops, strides  # noqa: F401 (lazy_ops registers its handlers)
-from qat_plugin.inference.kernels.interface import Grid
+from qat_plugin.inference.kernels.interface import Grid, NaNError
 from qat_plugin.inference.scope import hand_on
-from qat_plugin.inference.stored import Frozen, to_grid
+from qat_plugin.inference.stored import Frozen, moved, to_grid
 from qat_plugin.inference.tensor import Args, IntegerTensor, Kwargs, geometry_of, value_of
 from qat_plugin.inference.values import Codes, Computed, LayerOutput
+from qat_plugin.model import tree
 from qat_plugin.model.flow.op_kinds import is_in_place
 from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.interception import is_transformed, untraced
 from qat_plugin.numerics.tensor import along
 from qat_plugin.numerics.tiling import Tiling
+
+_WITHIN_ROUNDING = 0.05  # of a weight's norm: half of what rounding to 4 bits changes
 
 
 class FoldedNorm(Frozen):
@@ -52,16 +56,35 @@ class UnpackedWeight(IntegerTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if args and isinstance(args[0], cls):
-            if func == Tensor.data.__get__:  # type: ignore[attr-defined]
-                return args[0]
-            if is_in_place(func, kwargs or {}) and func is not Tensor.requires_grad_:
-                warnings.warn(
-                    "A converted layer's weight is a copy unpacked from its codes, so writing to it does not "
-                    "change the layer. Edit the prepared model, and convert it again.",
-                    stacklevel=2,
-                )
-        return super().__torch_function__(func, types, args, kwargs)
+        weight = args[0] if args else (kwargs or {}).get("tensor")  # as `nn.init` passes it
+        if not isinstance(weight, cls):
+            return super().__torch_function__(func, types, args, kwargs)
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return weight
+        before = weight.to_float().clone() if _writes(func, kwargs or {}) else None
+        result = super().__torch_function__(func, types, args, kwargs)
+        if before is not None:
+            _check_write(before, weight.to_float() if isinstance(weight, cls) else weight)
+        if func is Tensor.__getitem__ and result._is_view():  # as in weight[0].zero_()
+            return cls.of(Computed(lambda: result), strides.Geometry.of(result))
+        return result
+
+
+def _writes(func: Any, kwargs: Kwargs) -> bool:
+    setters = (Tensor.data.__set__, Tensor.__isub__, Tensor.__itruediv__)  # type: ignore[attr-defined]
+    return func in setters or (is_in_place(func, kwargs) and func is not Tensor.requires_grad_)
+
+
+def _check_write(before: Tensor, after: Tensor) -> None:
+    """A forward may hold its weight to a constraint at each call. The trained weight meets that already."""
+    message = (
+        "A converted layer's weight is a copy unpacked from its codes, so writing to it does not change the "
+        "layer. Edit the prepared model, and convert it again."
+    )
+    if before.shape != after.shape or (after - before).norm() > _WITHIN_ROUNDING * before.norm():
+        raise RuntimeError(message)
+    if not torch.equal(before, after):
+        warnings.warn(message, stacklevel=3)
 
 
 class IntegerLayer(nn.Module):
@@ -111,7 +134,7 @@ class OutputQuantizer:
     """A forward hook that turns a module's output into codes.
 
     It cannot be a child, since a Sequential would call it, so its qparams are a buffer of the module. They
-    are held as the bits of two float32s, which keeps `.half()` from rounding them.
+    are held as the bits of two float32s, in int32.
     """
 
     BUFFER = "output_qparams"
@@ -125,10 +148,22 @@ class OutputQuantizer:
         pair = [float(scale.detach()), 0 if zero_point is None else float(zero_point.detach())]
         return torch.tensor(pair, dtype=torch.float32, device="cpu").view(torch.int32)
 
+    def attach(self, module: nn.Module, qparams: Tensor) -> None:
+        tree.attach(module).output = self
+        module.register_buffer(self.BUFFER, qparams)
+        module.register_forward_hook(self)
+        vars(module)["_apply"] = partial(_apply_without_casting, module)
+
     @untraced()
     def qparams(self, module: nn.Module) -> Tensor:
         """The scale and the zero point."""
-        return module.get_buffer(self.BUFFER).view(torch.float32)
+        bits = module.get_buffer(self.BUFFER)
+        if bits.dtype != torch.int32:  # a model that an earlier release pickled is not kept from `.type`
+            raise RuntimeError(
+                f"A cast to {bits.dtype} has destroyed the scale of a {type(module).__name__}'s output. Load "
+                "the model again, and cast it with .to(dtype), which leaves integer buffers alone."
+            )
+        return bits.view(torch.float32)
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         if isinstance(output, IntegerTensor) and self.spec.codes.is_float:  # float8 has no kernels here
@@ -137,13 +172,27 @@ class OutputQuantizer:
             if not (isinstance(output, Tensor) and output.is_floating_point()):
                 return output
             if not output.is_cpu or is_transformed() or self.spec.codes.is_float:
-                scale, zero_point = self.qparams(module)
-                return fake_quantize(output, scale, zero_point, self.spec.codes, Tiling())
+                return self._in_float(module, output)
         bits = module._buffers[self.BUFFER].tolist()  # type: ignore[union-attr]
         if self._last[0] != bits:
             self._last = bits, to_grid(self.spec, *self.qparams(module).tolist())
         grid = self._last[1]
-        codes = Codes(value_of(output).codes(grid), grid, self.engine)
+        try:
+            codes = Codes(value_of(output).codes(grid), grid, self.engine)
+        except NaNError:
+            return self._in_float(module, output.to_float() if isinstance(output, IntegerTensor) else output)
         return hand_on(IntegerTensor.of(codes, strides.after_quantizer(geometry_of(output))))
 
     on_output = __call__
+
+    def _in_float(self, module: nn.Module, output: Tensor) -> Tensor:
+        scale, zero_point = self.qparams(module)
+        return fake_quantize(output, scale, zero_point, self.spec.codes, Tiling())
+
+
+def _apply_without_casting(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    """`_apply` for a module with an `OutputQuantizer`, since `.type` casts even integer buffers."""
+    bits = module.get_buffer(OutputQuantizer.BUFFER)
+    type(module)._apply(module, fn, *(() if recurse else (False,)))  # an override may take only `fn`
+    setattr(module, OutputQuantizer.BUFFER, moved(fn, bits))
+    return module

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -39,16 +40,27 @@ class Frozen(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to(device)`, and ignore `.half()`."""
         self.cache.clear()
-        return super()._apply(
-            lambda tensor: tensor.to(fn(torch.empty(0, device=tensor.device)).device), recurse
-        )
+        return super()._apply(partial(moved, fn), recurse)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key, own in self.named_buffers(prefix.removesuffix("."), recurse=False):
+            given = state_dict.get(key, own)
+            if given.dtype != own.dtype:
+                raise ValueError(
+                    f"{key!r} is {given.dtype} in the state_dict, and must stay {own.dtype}. Load an integer "
+                    "model's state_dict as it was, and cast the model afterwards."
+                )
         self.cache.clear()
-        super()._load_from_state_dict(*args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "cache": {}}
+
+
+def moved(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """`tensor` in its own dtype, on the device that a module's `_apply(fn)` would take it to."""
+    device = fn(torch.empty(0, device=tensor.device)).device
+    return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
 
 
 class PackedWeight(Frozen):
@@ -161,7 +173,9 @@ class FrozenQuantizer(Frozen):
             return block_scales(*self.tiling.min_max(x), self.format, self.spec.scale_format, largest), None
         if not self.dynamic:
             return self.get_buffer("scale"), self._buffers.get("zero_point")
-        return self.from_range(*self.tiling.min_max(x))
+        low, high = self.tiling.min_max(x)
+        scale, zero_point = self.from_range(low, high)
+        return scale + 0 * (low + high), zero_point  # NaN unless the range is finite, as no code can say so
 
     def from_range(self, low: Tensor, high: Tensor) -> Qparams:
         symmetric, scale_format = self.spec.symmetric, self.spec.scale_format

@@ -31,6 +31,12 @@ def after(func: Any, table: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @_cached
+def is_finite(table: Tensor) -> bool:
+    with _disable_current_modes():
+        return bool(table.isfinite().all())
+
+
+@_cached
 def on_grid(table: Tensor, grid: Grid) -> Tensor:
     """The code on `grid` of each of a table's values."""
     with _disable_current_modes():

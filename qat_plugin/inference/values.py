@@ -20,7 +20,10 @@ from qat_plugin.inference.kernels.interface import Grid, Shape
 
 class Value(Protocol):
     def codes(self, grid: Grid) -> Deferred:
-        """As uint8 codes on `grid`. The caller must not write to them."""
+        """As uint8 codes on `grid`. The caller must not write to them.
+
+        Floats that hold NaN raise NaNError here and now. What is made of codes never holds any.
+        """
         ...
 
     def real(self) -> Tensor: ...

@@ -292,7 +292,7 @@ def test_a_waiting_product_keeps_the_bias_that_it_was_called_with():
     torch.testing.assert_close(difference, torch.ones_like(difference), rtol=0, atol=0.01)
 
 
-def test_a_weight_reads_as_a_tensor_and_warns_of_a_write():
+def test_a_weight_reads_as_a_tensor_and_refuses_a_write():
     model = trained(nn.Sequential(nn.Linear(8, 4)), images())
     layer = convert(model)[0]
     for weight in (
@@ -302,5 +302,17 @@ def test_a_weight_reads_as_a_tensor_and_warns_of_a_write():
         copy.deepcopy(layer.weight),
     ):
         assert sqnr(model[0].weight, weight) > 35
-    with pytest.warns(UserWarning, match="does not change the layer"):
-        layer.weight.data.zero_()
+    writes = [
+        lambda: layer.weight.data.zero_(),
+        lambda: layer.weight[1].zero_(),
+        lambda: layer.weight.data[:, :4][0].mul_(9),
+        lambda: layer.weight.__isub__(1),
+        lambda: setattr(layer.weight, "data", torch.ones(4, 8)),
+        lambda: nn.init.xavier_uniform_(layer.weight),
+        lambda: nn.init.normal_(layer.weight),
+    ]
+    for write in writes:
+        with pytest.raises(RuntimeError, match="does not change the layer"):
+            write()
+    layer.weight.data.clamp_(-1, 1)  # a constraint that it meets
+    assert torch.equal(layer.weight[1], layer.weight.detach()[1])

@@ -17,7 +17,7 @@ from qat_plugin.inference.kernels import (
     scaling,
 )
 from qat_plugin.inference.kernels.dynamic import DynamicKernel
-from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Kernel, Shape
+from qat_plugin.inference.kernels.interface import Grid, IntegerProduct, Kernel, NaNError, Shape
 from qat_plugin.inference.kernels.reference import Pair, ReferenceKernel, dequantize
 from qat_plugin.inference.kernels.verified import Verified
 from qat_plugin.inference.kernels.weight_only import ByteKernel, Int4Kernel, WeightKernel
@@ -104,9 +104,12 @@ def select_dynamic_kernel(engine: str, codes: Tensor, scale: Tensor) -> DynamicK
 
 
 def quantize(x: Tensor, grid: Grid) -> Tensor:
-    """Codes on `grid`, in any layout."""
-    codes = compiled.quantize(x, grid)
-    return reference.quantize(x, grid) if codes is None else codes
+    """Codes on `grid`, in any layout. Raises NaNError if `x` holds NaN."""
+    if (codes := compiled.quantize(x, grid)) is not None:
+        return codes
+    if x.numel() and x.detach().amax().isnan():
+        raise NaNError
+    return reference.quantize(x, grid)
 
 
 def add(engine: str, a: Tensor, a_grid: Grid, b: Tensor, b_grid: Grid, output: Grid) -> Tensor:

@@ -21,17 +21,30 @@ INLINE uint8_t code(float steps, int zero_point, int low, int high) {
     return (uint8_t)(bits + zero_point);
 }
 
-void quantize(const float *restrict x, uint8_t *restrict y, int64_t n, float scale, int zero_point, int low,
-              int high, int threads) {
+/* No code stands for NaN, so meeting one sets `found_nan`, which the threads share. */
+INLINE void codes_of(const float *restrict x, uint8_t *restrict y, int64_t n, float scale, int zero_point, int low,
+                     int high, int *found_nan) {
+    int found = 0;
+    for (int64_t i = 0; i < n; i++) {
+        found |= x[i] != x[i];
+        y[i] = code(x[i] / scale, zero_point, low, high);
+    }
+    if (found) __atomic_store_n(found_nan, 1, __ATOMIC_RELAXED);
+}
+
+/* This and the next return whether `x` holds NaN. */
+int quantize(const float *x, uint8_t *y, int64_t n, float scale, int zero_point, int low, int high, int threads) {
+    int found_nan = 0;
     PARALLEL
     for (int64_t start = 0; start < n; start += CHUNK)
-        for (int64_t i = start, end = least(start + CHUNK, n); i < end; i++)
-            y[i] = code(x[i] / scale, zero_point, low, high);
+        codes_of(x + start, y + start, least(CHUNK, n - start), scale, zero_point, low, high, &found_nan);
+    return found_nan;
 }
 
 /* From three planes of `pixels` for each image, to the channels-last layout that convolutions read. */
-void quantize_images(const float *restrict x, uint8_t *restrict y, int64_t n, int64_t pixels, float scale,
-                     int zero_point, int low, int high, int threads) {
+int quantize_images(const float *restrict x, uint8_t *restrict y, int64_t n, int64_t pixels, float scale,
+                    int zero_point, int low, int high, int threads) {
+    int found_nan = 0;
     int64_t chunks = (pixels + CHUNK - 1) / CHUNK;
     PARALLEL
     for (int64_t task = 0; task < n / 3 / pixels * chunks; task++) {
@@ -39,11 +52,11 @@ void quantize_images(const float *restrict x, uint8_t *restrict y, int64_t n, in
         int64_t size = least(CHUNK, pixels - start);
         uint8_t planes[3][CHUNK], *to = y + image + 3 * start;
         for (int plane = 0; plane < 3; plane++)
-            for (int64_t i = 0; i < size; i++)
-                planes[plane][i] = code(x[image + plane * pixels + start + i] / scale, zero_point, low, high);
+            codes_of(x + image + plane * pixels + start, planes[plane], size, scale, zero_point, low, high, &found_nan);
         for (int64_t i = 0; i < size; i++)
             to[3 * i] = planes[0][i], to[3 * i + 1] = planes[1][i], to[3 * i + 2] = planes[2][i];
     }
+    return found_nan;
 }
 
 void add(const uint8_t *a, const uint8_t *b, uint8_t *restrict y, int64_t n, float a_scale, int a_zero_point,

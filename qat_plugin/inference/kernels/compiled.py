@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qat_plugin.inference.kernels.interface import Grid
+from qat_plugin.inference.kernels.interface import Grid, NaNError
 from qat_plugin.numerics.formats import Format
 from qat_plugin.numerics.interception import is_plain
 from qat_plugin.numerics.native import build
@@ -28,7 +28,10 @@ _SIGNATURES = {
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    return build(Path(__file__).with_name("codes.c"), _SIGNATURES)
+    kernels = build(Path(__file__).with_name("codes.c"), _SIGNATURES)
+    if kernels is not None:
+        kernels.quantize.restype = kernels.quantize_images.restype = ctypes.c_int
+    return kernels
 
 
 def quantize(x: Tensor, grid: Grid) -> Tensor | None:
@@ -37,12 +40,14 @@ def quantize(x: Tensor, grid: Grid) -> Tensor | None:
     threads = torch.get_num_threads()
     if x.ndim == 4 and x.shape[1] == 3 and x.is_contiguous():
         y = torch.empty_like(x, dtype=torch.uint8, memory_format=torch.channels_last)
-        kernels.quantize_images(
+        found_nan = kernels.quantize_images(
             x.data_ptr(), y.data_ptr(), x.numel(), x.shape[2] * x.shape[3], *grid, threads
         )
     else:
         y = torch.empty_like(x, dtype=torch.uint8)
-        kernels.quantize(x.data_ptr(), y.data_ptr(), x.numel(), *grid, threads)
+        found_nan = kernels.quantize(x.data_ptr(), y.data_ptr(), x.numel(), *grid, threads)
+    if found_nan:
+        raise NaNError
     return y
 
 

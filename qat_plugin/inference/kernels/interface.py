@@ -10,6 +10,10 @@ from qat_plugin.numerics.products import Product
 Shape = tuple[int, ...]
 
 
+class NaNError(ValueError):
+    """Floats that were to become codes hold NaN, for which there is no code."""
+
+
 class Grid(NamedTuple):
     """What uint8 codes mean: `(code - zero_point) * scale`, for codes from `low` to `high`.
 
