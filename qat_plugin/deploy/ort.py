@@ -5,6 +5,8 @@ called, and its sessions are a cache, as other engines' packed weights are.
 """
 
 import threading
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from qat_plugin.export.traced.copying import Call, Detour
 from qat_plugin.extras import require
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.inference.kernel_cache import KernelCache
+from qat_plugin.inference.kernels.interface import NaNError
 from qat_plugin.model import tree
 from qat_plugin.numerics import products
 from qat_plugin.numerics.interception import is_transformed
@@ -22,6 +25,7 @@ from qat_plugin.numerics.interception import is_transformed
 UNMEASURED = "this engine would first have to export a graph; export_onnx measures it"
 _NBITS_BLOCKS = (None, 16, 32, 64, 128, 256)
 _exporting = threading.Lock()  # torch's exporter patches global state
+_in_torch = ContextVar("in_torch", default=False)  # within a call that has met NaN
 
 
 def require_packages() -> None:
@@ -63,11 +67,19 @@ class GraphForward(Detour):
     cache: KernelCache | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_transformed() or _in_torch.get():  # a trace would hold the session's results as constants
+            return self.__wrapped__(*args, **kwargs)
+        with suppress(NaNError):
+            return self._in_session(Call(args, kwargs).ordered_for(self.module))
+        token = _in_torch.set(True)  # whose kernels pass NaN on
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            _in_torch.reset(token)
+
+    def _in_session(self, call: Call) -> Any:
         from qat_plugin.deploy.ort_session import Session
 
-        if is_transformed():  # a trace would hold the session's results as constants
-            return self.__wrapped__(*args, **kwargs)
-        call = Call(args, kwargs).ordered_for(self.module)
         with _exporting:
             sessions = self._sessions()
             session = next((session for session in sessions if session.fits(call)), None)

@@ -1,5 +1,6 @@
 """One module, exported for one kind of call and loaded into onnxruntime."""
 
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from qat_plugin.deploy import ort_nan
 from qat_plugin.export.onnx import running
 from qat_plugin.export.onnx.graph import build_graph
 from qat_plugin.export.traced.copying import Call, reference_copy, tensors_in
+from qat_plugin.inference.kernels.interface import NaNError
 from qat_plugin.inference.modules import OutputQuantizer
 
 
@@ -21,12 +24,14 @@ class Session:
     def __init__(self, module: nn.Module, call: Call) -> None:
         copy = _without_outer_hooks(module)
         graph = build_graph(copy, call, dynamic_shapes=_free_sizes(copy, call), whole_bytes=True)
+        self.inputs = [value.name for value in graph.model.graph.inputs]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            graph.save(path := Path(folder, "model.onnx"))
+            with ort_nan.probed(graph.model.graph) as self.probes:
+                graph.save(path := Path(folder, "model.onnx"))
             self.session = running.open_session(path)
+            self._run(tensors_in(call))  # a call that meets NaN cannot check the graph
             reference = running.reference_of(graph, lambda: _without_outer_hooks(module))
             running.check_fused(graph, path, reference, running.run_example(graph, self.session))
-        self.inputs = [value.name for value in graph.model.graph.inputs]
         self.signature, self.guards = _signature(call), _SizeGuards(graph.program)
         leaves, self.structure = pytree.tree_flatten(graph.expected)
         self.leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -38,10 +43,17 @@ class Session:
     def __call__(self, call: Call) -> Any:
         tensors = tensors_in(call)
         dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), self.dtype)
-        arrays = [(t.float() if t.is_floating_point() else t).numpy(force=True) for t in tensors]
-        outputs = map(torch.from_numpy, self.session.run(None, dict(zip(self.inputs, arrays, strict=True))))
+        outputs = map(torch.from_numpy, self._run(tensors))
         results = (t.to(tensors[0].device, dtype if t.is_floating_point() else t.dtype) for t in outputs)
         return self.structure.unflatten([next(results) if leaf is Tensor else leaf for leaf in self.leaves])
+
+    def _run(self, tensors: list[Tensor]) -> list[Any]:
+        arrays = [(t.float() if t.is_floating_point() else t).numpy(force=True) for t in tensors]
+        outputs = self.session.run(None, dict(zip(self.inputs, arrays, strict=True)))
+        count = len(outputs) - self.probes
+        if any(map(math.isnan, outputs[count:])):
+            raise NaNError
+        return outputs[:count]
 
 
 class _SizeGuards:
