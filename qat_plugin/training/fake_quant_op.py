@@ -149,7 +149,7 @@ class FakeQuantOp:
         self.name += suffix
         for role, quantizer in (
             ("weight", self.weight_quantizer),
-            ("input", self.input and self.input.quantizer),
+            ("input", self.input.quantizer if self.input else None),
         ):
             if quantizer is not None:
                 quantizer.state = state

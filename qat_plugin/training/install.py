@@ -130,7 +130,7 @@ def _swap(name: str, layer: nn.Module, scheme: Scheme, state: ModelState) -> Non
 def _share_tied_quantizers(model: nn.Module) -> None:
     """Give the layers that read one weight one quantizer, so that they stay tied and are stored once."""
     tied: dict[object, list[FakeQuantOp]] = {}
-    holders = Counter(
+    holders: Counter[object] = Counter(
         it for module in model.modules() for it in module._parameters.values() if it is not None
     )
     for _, layer, op in tree.weight_ops(model, FakeQuantOp):

@@ -98,7 +98,7 @@ def _is_forward(module: nn.Module, method: MethodType) -> bool:
 
 def _rebuilt(value: Any, replace: Replace, depth: int = _DEPTH) -> Any:
     """A callable with `replace` applied to all that it holds. One in which that changes nothing is itself."""
-    new = replace(value)
+    new: Any = replace(value)
     if new is not value or not depth or not callable(value) or isinstance(value, nn.Module | type):
         return new
     changed = []
@@ -119,9 +119,9 @@ def _rebuilt(value: Any, replace: Replace, depth: int = _DEPTH) -> Any:
         attributes = {key: part(it) for key, it in vars(value).items()}
         if any(changed):
             new = copy.copy(value)
-            vars(new).update(attributes)
+            new.__dict__ = attributes
     if any(changed) and isinstance(value, partial | FunctionType):
-        vars(new).update({key: part(it) for key, it in vars(value).items()})
+        new.__dict__ = {key: part(it) for key, it in vars(value).items()}
     return new if any(changed) else value
 
 
