@@ -65,6 +65,7 @@ nav:
       - Read the report: report.md
       - Go to 4 bits and below: accuracy.md
       - Distill: distillation.md
+      - Outputs: outputs.md
   - Ship:
       - Choose an engine: engines.md
       - PyTorch and ONNX: export.md

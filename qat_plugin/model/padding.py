@@ -59,9 +59,9 @@ class RealTokens:
         real = _union(encoders or self._streams, tuple(x.shape[:-1]))
         return None if real is None else real.flatten().to(x.device)
 
-    def of_output(self, shape: tuple[int, ...]) -> Tensor | None:
+    def of_output(self, shape: tuple[int, ...], of_encoder: bool = False) -> Tensor | None:
         """Return a boolean for each position of an output, whose shape is given without its features."""
-        return _union([it for it in self._streams if it.reaches_output], shape)
+        return _union([it for it in self._streams if it.reaches_output != of_encoder], shape)
 
 
 def real_tokens(module: nn.Module, call: Call) -> RealTokens:

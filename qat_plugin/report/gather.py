@@ -14,6 +14,7 @@ from qat_plugin.deploy.convert import runtime_of
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
 from qat_plugin.model.calls import Call, aside
+from qat_plugin.model.outputs.loss_graph import Kind
 from qat_plugin.model.outputs.outputs import Outputs
 from qat_plugin.numerics.channels import worst_channel
 from qat_plugin.report.error_stats import ErrorStats, weight_stats
@@ -85,6 +86,11 @@ def make_report(
             gaps.append(
                 f"the harm done before {name}, whose inputs are those that the training batch gave it"
             )
+        if all(it.source.inner is not None and it.kind is Kind.FEATURES for it in replay.sample.items):
+            gaps += [
+                f"the scores that the loss computes from {replay.sample.label(it)}"
+                for it in replay.sample.items
+            ]
         activations, outputs = replay.activation_stats()
         error_stats |= activations
         with measuring("the layers that hurt most"):

@@ -71,6 +71,16 @@ def test_a_model_that_returns_only_its_loss_is_measured_on_its_scores(finish):
     assert qat.report.compared == ("output of head",)
 
 
+def test_scores_that_only_a_loss_of_ones_own_computes_are_named_as_not_measured():
+    class Fused(Net):
+        def forward(self, x):
+            return entropy(F.linear(self.trunk(x), self.head.weight))
+
+    report = fitted(Fused(), lambda net: net(X))[1].report
+    assert report.not_measured == ("the scores that the loss computes from output of trunk",)
+    assert report.fake_quant_against_float.top1 is None
+
+
 def test_a_head_that_the_step_calls_apart_is_measured_behind_its_own_trunk():
     def scores(net):
         return net.head(F.dropout(net.trunk(X).mean(1), 0.5, net.training))

@@ -87,7 +87,7 @@ class Distillation(Technique):
         if not self._state.mode.quantize:
             self._to_try = outputs
             return
-        shown = shows_what_counts(loss, {returned.edge for _, returned in origins.values()})
+        shown = shows_what_counts(loss, {it.edge for _, it in origins.values() if it.edge})
         weight = self._options.weight * batch.loss_scale / batch.accumulated  # scaled as the loss is already
         for output, answer in self._ask(outputs).items():
             call, returned = origins[output]
@@ -166,20 +166,21 @@ def _pull_at(pull: _Pull, student: Tensor) -> None:
 
 def _check_head(model: nn.Module, whose: LanguageModel, outputs: Outputs) -> None:
     """Refuse a model whose `forward` gives other logits than `whose.logits` does."""
-    seen: list[Tensor] = []
+    rebuilt: list[Tensor] = []
     fix = "Use a loss that calls the model for its logits, or leave distill out."
-    if any(map(sharding.is_sharded, whose.head.parameters())):
-        raise ValueError(f"The loss never builds the logits, and FSDP2 shards the head that would. {fix}")
-    hook = whose.trunk.register_forward_hook(lambda module, args, output: seen.append(output[0][:, -4:]))
-    with hook, aside(model):
-        reading = outputs.read(model)
-        fused = (it for it in outputs.items if it.fused and outputs.calls[it.source.call].name == whose.name)
-        logits = reading.tensor(next(fused))
-        if logits is not None and seen:
-            expected = logits[:, -4:].float()
-            rebuilt = whose.logits(seen[0], {}).float()
-            if rebuilt.shape == expected.shape and (rebuilt - expected).norm() <= 0.03 * expected.norm():
-                return
+
+    def rebuild(trunk: nn.Module, args: object, output: Sequence[Tensor]) -> None:
+        if any(map(sharding.is_sharded, whose.head.parameters())):
+            raise ValueError(f"The loss never builds the logits, and FSDP2 shards the head apart. {fix}")
+        rebuilt.append(whose.logits(output[0][:, -4:], {}).float())
+
+    fused = (it for it in outputs.items if it.fused and outputs.calls[it.source.call].name == whose.name)
+    with whose.trunk.register_forward_hook(rebuild), sharding.resharded(model), aside(model):
+        logits = outputs.read(model).tensor(next(fused))
+    if logits is not None and rebuilt:
+        expected = logits[:, -4:].float()
+        if rebuilt[0].shape == expected.shape and (rebuilt[0] - expected).norm() <= 0.03 * expected.norm():
+            return
     raise ValueError(
         f"The loss never builds the logits of {whose.name or 'the model'!r}, and its head alone does not "
         f"give what its forward does. {fix}"

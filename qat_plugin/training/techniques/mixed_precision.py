@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import glob
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -116,7 +116,7 @@ def _measure(model: nn.Module, batches: list[Any]) -> dict[str, tuple[int, float
     samples = [outputs_of(model, [as_call(batch)]) for batch in batches]
     with aside(model, skip=every_op):
         expected = [_outputs(model, sample) for sample in samples]
-        powers = Counter[str]()
+        powers = defaultdict[str, float](float)
         for label, tensor in (it for found in expected for it in found):
             powers[label] += float(tensor.square().sum())
         for name, ops in layers.items():

@@ -116,6 +116,7 @@ def _run_own(model: nn.Module, teacher: Mapping[str, Tensor], call: Call) -> Any
         else:
             tensors[name] = old
     with _exchanged(model, shards):
+        sharding.gather_around(model, module)
         return torch.func.functional_call(module, tensors, call.args, call.kwargs)
 
 
