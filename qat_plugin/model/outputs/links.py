@@ -36,7 +36,9 @@ class Links:
     """Follows the calls' outputs and the model's parameters through the ops that it is told of."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._links = WeakTensorKeyDictionary({it: Link(None, name) for name, it in named_tensors(model).items()})
+        self._links = WeakTensorKeyDictionary(
+            {it: Link(None, name) for name, it in named_tensors(model).items()}
+        )
         self._count = 0
 
     def note(self, source: "int | Op", output: Any) -> None:

@@ -153,7 +153,9 @@ def _reads_as(node: Any, kind: Kind) -> bool:
     return fused or _name(node) in _READERS[kind]
 
 
-def _upstream(edges: Iterable[Edge], ends: Container[Edge], through: set[str] | None = None) -> Iterator[Edge]:
+def _upstream(
+    edges: Iterable[Edge], ends: Container[Edge], through: set[str] | None = None
+) -> Iterator[Edge]:
     """Yield these edges and all that lead to them, through nodes of any kind or of the given ones."""
     waiting, seen = list(edges), set()
     while waiting:
@@ -165,7 +167,9 @@ def _upstream(edges: Iterable[Edge], ends: Container[Edge], through: set[str] | 
                 waiting += edge[0].next_functions
 
 
-def _along(edge: Edge, axis: int, through: set[str], ends: Container[Edge] = ()) -> Iterator[tuple[Edge, int]]:
+def _along(
+    edge: Edge, axis: int, through: set[str], ends: Container[Edge] = ()
+) -> Iterator[tuple[Edge, int]]:
     """Follow an axis upstream for as long as it stays whole, and yield where it lies in each tensor."""
     waiting, seen = [(edge, axis)], set()
     while waiting:

@@ -28,7 +28,7 @@ class Returned:
 
     shape: tuple[int, ...]
     edge: Edge | None
-    base: tuple[Edge, tuple[int, ...]] | None  # of a view, whose own edge leaves the graph if it is written to
+    base: tuple[Edge, tuple[int, ...]] | None  # of a view, since a write cuts its own edge off
     tensor: Tensor | None = None  # only for a pull
     version: int = 0
     copy: Tensor | None = None  # what the step got in its place
