@@ -1,4 +1,7 @@
 import errno
+import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -37,8 +40,7 @@ def test_the_rescue_tries_disks_until_the_whole_checkpoint_fits(tmp_path, monkey
     assert_integer_twin(model, qat.quantized_model)
 
 
-@pytest.mark.parametrize("strategy", ["auto", "ddp_fork"])
-def test_with_every_disk_full_the_results_stay_in_memory(tmp_path, monkeypatch, strategy):
+def fit_on_full_disks(tmp_path, monkeypatch, strategy):
     monkeypatch.setattr(
         tempfile,
         "mkdtemp",
@@ -50,6 +52,23 @@ def test_with_every_disk_full_the_results_stay_in_memory(tmp_path, monkeypatch, 
         fit(tmp_path, model, qat=qat, max_epochs=1, strategy=strategy, devices=1)
     assert_integer_twin(model, qat.quantized_model)
     assert qat.report.layers
+
+
+def test_with_every_disk_full_the_results_stay_in_memory(tmp_path, monkeypatch):
+    fit_on_full_disks(tmp_path, monkeypatch, "auto")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="the launch forks")
+def test_with_every_disk_full_a_forked_worker_hands_the_results_back(tmp_path):
+    """In a new process: once `torch.export` has run, a forked child of torch 2.16 cannot run backward."""
+    script = (
+        "import sys, pathlib, pytest; from tests.lightning.test_lost_work import fit_on_full_disks; "
+        "fit_on_full_disks(pathlib.Path(sys.argv[1]), pytest.MonkeyPatch(), 'ddp_fork')"
+    )
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", script, tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=300)
 
 
 def test_a_failed_report_does_not_take_the_model_with_it(tmp_path, monkeypatch):
