@@ -105,6 +105,8 @@ class Reference:
 
     def _mismatch(self, errors: dict[Finding, float], runtime: str, cause: str) -> MismatchError:
         worst = min(errors, key=lambda it: it.sqnr_db)
+        if any(it.isnan().any() for it in tensors_in(self.call)):
+            cause = "The example holds NaN, for which a file's quantizers have no code. Pass one without."
         return MismatchError(
             f"The export does not match the PyTorch model: in {runtime}, {self.names[worst.output]} agrees "
             f"to only {worst} on the example input. {cause}"
