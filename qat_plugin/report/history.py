@@ -69,4 +69,4 @@ def _sums(qparams: list[Qparams]) -> tuple[Tensor, list[float]]:
         size = next(sizes) if scale.ndim else scale
         sums += [size, size if zero_point is None else zero_point.sum() if zero_point.ndim else zero_point]
         weights += [1 / scale.numel(), (zero_point is not None) / scale.numel()]
-    return torch.stack(sums), weights
+    return torch.stack([it.to(sums[0].device) for it in sums]), weights

@@ -201,7 +201,9 @@ class Driver:
 
     def _enter(self, phase: Phase) -> None:
         state, ranges = self.state, Ranges(self.model, self.host.reduce_max)
-        move_together(ranges.quantizers, self.host.device)
+        # Under a device_map each quantizer goes to its own layer's device, in its first call.
+        if self.host.distributed or len({it.device for it in self.model.parameters()}) == 1:
+            move_together(ranges.quantizers, self.host.device)
         sharding.reshard(self.model)  # what is written to gathered weights would be lost
         casts = sharding.param_dtypes(self.model)
         for _, layer, op in tree.weight_ops(self.model, FakeQuantOp):

@@ -62,7 +62,7 @@ class ScaleOptimizer:
         kept = [getattr(q, key) for q, key in zip(owners, keys, strict=True)]
         blanks = self._rates.new_zeros(3, len(self._rates)).split(self._sizes, 1)
         self._moments = torch.cat(
-            [blank if m is None else m for m, blank in zip(kept, blanks, strict=True)], 1
+            [blank if m is None else m.to(device) for m, blank in zip(kept, blanks, strict=True)], 1
         )
         for quantizer, key, view in zip(owners, keys, self._moments.split(self._sizes, 1), strict=True):
             setattr(quantizer, key, view)
@@ -96,7 +96,7 @@ class ScaleOptimizer:
             grads[: len(self._scales)] = torch._foreach_mul(grads[: len(self._scales)], self._scales)
         flags = [self._yes if leaf in gradients else self._no for leaf in self._leaves]
         workspace = [self._no, *self._leaves] if in_kernels else []
-        flat = torch.cat([it.flatten() for it in (*grads, *flags, *workspace)])
+        flat = torch.cat([it.flatten().to(self._rates.device) for it in (*grads, *flags, *workspace)])
         size, shared = len(self._rates), len(self._rates) + len(flags)
         grad, present = flat[:size], flat[size:shared]
         scaled = isinstance(loss_scale, Tensor)  # GradScaler overflows on purpose
@@ -143,7 +143,8 @@ class ScaleOptimizer:
             torch._foreach_clamp_max_(self._zero_points, [q.codes.max for q in self._shifted])
 
     def _by_leaf(self, flat: Tensor) -> list[Tensor]:
-        return [part.view_as(leaf) for part, leaf in zip(flat.split(self._sizes), self._leaves, strict=True)]
+        parts = zip(flat.split(self._sizes), self._leaves, strict=True)
+        return [part.view_as(leaf).to(leaf.device) for part, leaf in parts]  # a device_map spreads them
 
     @property
     def is_stale(self) -> bool:
