@@ -62,7 +62,8 @@ def job(config: DictConfig) -> None:
             sys.path.append(source.path)  # so that _target_ finds modules in --config-dir
     _hush_lightning()
     if launch.mode == RunMode.MULTIRUN:
-        _job_of_sweep(config, launch, folder, overrides)
+        with secrets.hidden_in_output():  # `main` has not run in a launcher's process
+            _job_of_sweep(config, launch, folder, overrides)
         return
     _check(config, launch)
     if results := run(config, folder, overrides=overrides, launch_files=_hydra_files(config, launch)):
@@ -70,7 +71,6 @@ def job(config: DictConfig) -> None:
         Console().print(table({"": [results]}), *notes([results]), sep="\n")
 
 
-@secrets.hidden_in_output()  # `main` has not run in a launcher's process
 def _job_of_sweep(config: DictConfig, launch: Any, folder: Path, overrides: list[str]) -> None:
     watch_environment()
     baselines = Path(launch.sweep.dir).absolute() / "baselines"
