@@ -9,8 +9,10 @@ from pathlib import Path
 
 Row = tuple[int, list[str]]  # the line that it ends on, and its cells
 
+_LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1}
 _DELIMITERS = "\t,;"
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_DOUBLED_MARKS = re.compile(r'"[^"]*(""[^"]*)+"')
 _NOT_SPACE = re.compile(r"\S")
 _LONGEST_CELL = 2**31 - 1  # the csv module's own limit is shorter than many a document
 
@@ -26,9 +28,9 @@ def read_sentences(path: Path) -> list[tuple[str, int]]:
     sentences = []
     for line, cells in rows[1:]:
         row = dict(zip(header, cells, strict=False))
-        if not row.get("sentence") or row.get("label") not in ("0", "1") or any(cells[len(header) :]):
+        if not row.get("sentence") or row.get("label") not in _LABELS or any(cells[len(header) :]):
             raise ValueError(f"{path}, line {line} is {cells}; it needs a sentence and the label 0 or 1.")
-        sentences.append((row["sentence"], int(row["label"])))
+        sentences.append((row["sentence"], _LABELS[row["label"]]))
     return sentences
 
 
@@ -126,19 +128,25 @@ def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
     """The rows that are not blank.
 
     Spreadsheets quote a cell of a tab-separated file as they do in CSV. Other writers, such as GLUE's, quote
-    nothing: each line is a row, and a quote mark is text. Marks count as quoting unless that fails, or joins
-    lines that are whole rows.
+    nothing: each line is a row, and a quote mark is text. A file is of that kind if it shows no quoting,
+    and has a mark that quoting would not leave, or one that would join whole rows.
     """
+    if delimiter != "\t":
+        return _parse(path, text, delimiter, quoted=True)
     plain = _parse(path, text, delimiter, quoted=False)
-    width = len(plain[0][1]) if plain else 0
-    whole = [line for line, cells in plain if len(cells) >= width > 1]
+    header = plain[0][1] if plain else []
+    cells = [cell for _, row in plain for cell in row]
+    whole = sum(len(row) >= len(header) for _, row in plain)
     try:
         quoted = _parse(path, text, delimiter, quoted=True)
     except ValueError:
-        if delimiter == "\t" and (width == 1 or len(whole) == len(plain)):
-            return plain
-        raise
-    return plain if delimiter == "\t" and len(whole) > len(quoted) else quoted
+        if whole < len(plain):
+            raise
+        return plain
+    shows_quoting = any(it.startswith('"') for it in header) or any(map(_DOUBLED_MARKS.fullmatch, cells))
+    has_bare_mark = len(quoted) == len(plain) and any(cell.find('"') > 0 for cell in cells)
+    joins_rows = len(header) > 1 and whole > len(quoted)
+    return plain if (has_bare_mark or joins_rows) and not shows_quoting else quoted
 
 
 def _parse(path: Path, text: str, delimiter: str, quoted: bool) -> list[Row]:

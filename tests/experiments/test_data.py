@@ -74,6 +74,7 @@ def test_a_class_in_one_split_only_is_refused(tmp_path):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "\n" + CLEAN.replace("\n", "\n\t\n\n"),
+        CLEAN.replace("\t1", "\t1.0"),
         CLEAN.replace("sentence\tlabel", "Sentence \t LABEL"),
         'id\tlabel\tsentence\n0\t1\t"a café , and a ""joy"""\n1\t0\tit \'s slow',
     ],
@@ -118,6 +119,7 @@ def test_a_missing_text_says_where_to_put_it(tmp_path):
     [
         ['" a fine film', "bad", 'so they said "'],
         ['" open', "never shut"],
+        ['"wholly in quotes"', 'a "joy"'],
         ['"jaws" is back', 'a 12" record', '"'],
     ],
 )
@@ -134,8 +136,8 @@ def test_quote_marks_in_sentences_are_kept(tmp_path, sentences, writer, columns)
     assert read_sentences(tmp_path / "dev.tsv") == expected
 
 
-def test_a_quoted_sentence_may_hold_a_tab_or_several_lines(tmp_path):
-    expected = [("one\ntwo", 1), ("a\tb", 0)]
+@pytest.mark.parametrize("expected", [[("one\ntwo", 1), ("a\tb", 0)], [("one\t0\ntwo", 1), ('a "joy"', 0)]])
+def test_a_quoted_sentence_may_hold_a_tab_or_several_lines(tmp_path, expected):
     pd.DataFrame(expected, columns=["sentence", "label"]).to_csv(tmp_path / "dev.tsv", sep="\t", index=False)
     assert read_sentences(tmp_path / "dev.tsv") == expected
 
