@@ -1,17 +1,45 @@
 """Reading a quantized transformers model by the names that it has without PEFT or a wrapper."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from qat_plugin.inference.from_training import convert
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
-from qat_plugin.model.huggingface import transformers_in
+from qat_plugin.model.blueprint import blueprint_of
+from qat_plugin.model.huggingface import deployed_module, has_learned_prompt, merged, transformers_in
+
+
+class Shipped(NamedTuple):
+    """A converted transformers model, as a loader is to rebuild it."""
+
+    net: Any
+    config: Any  # describes the modules, which `net.config` may not
+    skeleton: Any  # what that builds, on the meta device
+    modules: dict[str, Any]  # by their names in the skeleton, with all adapters merged
+
+
+def shipped(model: nn.Module) -> Shipped:
+    """Convert the transformers model in `model`, and refuse it if no config and weights can describe it."""
+    if has_learned_prompt(model, only_transformer(model)):
+        raise ValueError("The format has no place for PEFT's learned prompt. Use LoRA, or save_quantized.")
+    net = converted_transformer(model)
+    config, skeleton = blueprint_of(net, lambda module: bool(integer_ops(module)))
+    modules = {"": net}
+    for name, plain in list(skeleton.named_modules(remove_duplicate=False))[1:]:
+        parent, _, child = name.rpartition(".")
+        module = deployed_module(modules[parent], child)
+        if module is None:  # it has no weights
+            module = plain
+        elif "base_layer" in module._modules and not integer_ops(module):
+            module = merged(module)
+        modules[name] = module
+    return Shipped(net, config, skeleton, modules)
 
 
 def converted_transformer(model: nn.Module) -> Any:
-    """The one transformers model in `model`, converted, which merges its LoRA adapters."""
+    """The one transformers model in `model`, converted, which merges the LoRA of its quantized layers."""
     net = only_transformer(model)
     # If the plan left all its layers in float, only the module around it has a state or an engine.
     left_float = any(tree.attachments(net)) and not (tree.is_prepared(net) or tree.is_converted(net))
@@ -20,26 +48,17 @@ def converted_transformer(model: nn.Module) -> Any:
 
 
 def only_transformer(model: nn.Module) -> Any:
+    """The one transformers model in `model`, or the one that is quantized, as beside a float teacher."""
     outermost = transformers_in(model)
-    if len(outermost) != 1:
+    nets = [it for it in outermost.values() if any(tree.weight_ops(it))] or list(outermost.values())
+    if len(nets) != 1:
         raise ValueError(
             f"This {type(model).__name__} holds {len(outermost)} Hugging Face models {list(outermost)}. "
             "Pass a transformers.PreTrainedModel, or a module that holds exactly one."
         )
-    return next(iter(outermost.values()))
-
-
-def deployed_module(net: nn.Module, name: str) -> Any:
-    """The module called `name`, or the trained copy that PEFT runs in its place."""
-    module: Any = net
-    for part in filter(None, name.split(".")):
-        module = getattr(module, part)
-        if isinstance(copies := module._modules.get("modules_to_save"), nn.ModuleDict):
-            active = [] if module.disable_adapters else module.active_adapters
-            module = copies[active[0]] if active else module.original_module
-    return module
+    return nets[0]
 
 
 def integer_ops(module: nn.Module) -> dict[str, IntegerOp]:
-    """Empty for a float module. If that has a `base_layer`, its adapter is not merged."""
+    """Empty for a float module."""
     return getattr(tree.attachment(module), "ops", {})

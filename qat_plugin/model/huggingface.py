@@ -1,9 +1,14 @@
-"""Finding the transformers models in a module."""
+"""Finding the transformers models in a module, and their parts behind PEFT's wrappers."""
 
+import copy
+import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+
+from qat_plugin.model import tree
 
 
 def transformers_in(model: nn.Module) -> dict[str, Any]:
@@ -13,3 +18,55 @@ def transformers_in(model: nn.Module) -> dict[str, Any]:
     found = {name: it for name, it in model.named_modules() if isinstance(it, modeling.PreTrainedModel)}
     inner = {part for module in found.values() for child in module.children() for part in child.modules()}
     return {name: module for name, module in found.items() if module not in inner}
+
+
+def has_learned_prompt(model: nn.Module, net: nn.Module) -> bool:
+    """Whether a PEFT wrapper in `model` puts a learned prompt before the inputs of `net`."""
+    return any("prompt_encoder" in it._modules and net in it.modules() for it in model.modules())
+
+
+def deployed_module(net: nn.Module, name: str) -> Any:
+    """The module called `name`, or the copy or adapter that PEFT runs in its place. None if missing."""
+    module: Any = net
+    for part in filter(None, name.split(".")):
+        module = getattr(module, part, None)
+        if not isinstance(module, nn.Module):
+            return None
+        while inner := [child for key, child in module._modules.items() if not tree.plain_name(key)]:
+            module = inner[0]  # compiled or checkpointed
+        if isinstance(copies := module._modules.get("modules_to_save"), nn.ModuleDict):
+            active = [it for it in module.active_adapters if it in copies and not module.disable_adapters]
+            module = copies[active[0]] if active else module.original_module
+        module = module._modules.get("token_adapter", module)
+    return module
+
+
+def adapter_chain(module: nn.Module) -> Iterator[Any]:
+    """A module, and those that it wraps if it is an adapter. The last is the model's own layer."""
+    yield module
+    if (base := module._modules.get("base_layer")) is not None:
+        yield from adapter_chain(base)
+
+
+def merged(adapter: nn.Module, *, hollow: bool = False) -> nn.Module:
+    """A copy of the float layer under an adapter, with the adapter in its weights.
+
+    With `hollow` the copy is on the meta device, which shows only whether PEFT can merge it.
+    """
+    memo: dict[int, object] = {}
+    for module in adapter.modules():
+        memo[id(tree.attachment(module))] = None
+        for weight in module.parameters(recurse=False) if hollow else ():
+            memo[id(weight)] = nn.Parameter(weight.to("meta"), requires_grad=False)
+    layer: Any = copy.deepcopy(adapter, memo)
+    while "base_layer" in layer._modules:
+        names = [it for it in layer.active_adapters if it not in layer.merged_adapters]
+        if names and not layer.disable_adapters:
+            layer.merge(adapter_names=names)
+        layer = layer.base_layer
+    return layer
+
+
+def names_used(cls: type[nn.Module]) -> set[str]:
+    """The attributes and globals that the code of a class's `forward` names."""
+    return set(inspect.unwrap(cls.forward).__code__.co_names)

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat_plugin.model import tree
+from qat_plugin.model import queries, tree
 from qat_plugin.model.hooks import training_only
+from qat_plugin.model.huggingface import names_used
 from qat_plugin.model.weight_op import CacheOp
 
 _ARGUMENTS = ("cache", "past_key_values", "layer_past")
@@ -28,7 +29,7 @@ def writes_cache(module: nn.Module) -> bool:
     ):
         return False
     is_causal = getattr(module, "is_causal", getattr(module, "is_decoder", True))
-    return bool(is_causal and _argument(module) and "update" in _names_used(module))
+    return bool(is_causal and _argument(module) and "update" in names_used(type(module)))
 
 
 def obstacle(modules: Mapping[str, nn.Module]) -> str | None:
@@ -37,7 +38,7 @@ def obstacle(modules: Mapping[str, nn.Module]) -> str | None:
         config = vars(module).get("config")
         if any(getattr(config, key, False) for key in ("is_encoder_decoder", "add_cross_attention")):
             return "it attends to an encoder too, and only decoders that stand alone are supported"
-        reads = _argument(module) and {"layers", "keys", "values"} <= _names_used(module)
+        reads = _argument(module) and {"layers", "keys", "values"} <= names_used(type(module))
         if reads and not writes_cache(module):
             return f"{name or 'the model'!r} reads the cache's tensors directly"
     if not any(map(writes_cache, modules.values())):
@@ -47,6 +48,8 @@ def obstacle(modules: Mapping[str, nn.Module]) -> str | None:
 
 def set_cache(attention: nn.Module, op: CacheOp) -> None:
     tree.attach(attention).cache = op
+    if op.rounds_queries:
+        queries.route(attention)
     if _before_attention not in attention._forward_pre_hooks.values():
         attention.register_forward_pre_hook(_before_attention, with_kwargs=True)
 
@@ -84,6 +87,7 @@ class _StandIn:
 
 @training_only  # conversion hangs it on again where the cache stays quantized
 def _before_attention(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    queries.check_routed(module)
     argument = _argument(module)
     assert argument is not None
     name, position = argument
@@ -103,7 +107,3 @@ def _argument(module: nn.Module) -> tuple[str, int] | None:
 def _argument_of(forward: Callable[..., Any]) -> tuple[str, int] | None:
     names = list(inspect.signature(forward).parameters)[1:]
     return next(((name, names.index(name)) for name in _ARGUMENTS if name in names), None)
-
-
-def _names_used(module: nn.Module) -> set[str]:
-    return set(inspect.unwrap(type(module).forward).__code__.co_names)

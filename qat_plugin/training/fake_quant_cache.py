@@ -14,18 +14,26 @@ from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
 
 class FakeQuantCache:
-    """Rounds keys and values as its `IntegerCache` will, and leaves them float."""
+    """Rounds keys, values and perhaps queries as its `IntegerCache` will, and leaves them float."""
 
     def __init__(self, name: str, spec: QuantSpec, state: ModelState) -> None:
         self.spec = spec
+        roles = ("keys", "values", "queries") if state.target.rounds_queries else ("keys", "values")
         self.points = {
             role: QuantizationPoint(ActivationQuantizer(f"{name}:{role}", spec, -1, 1, state))
-            for role in ("keys", "values")
+            for role in roles
         }
 
     @property
     def ready(self) -> bool:
         return all(point.quantizer.ready for point in self.points.values())
+
+    @property
+    def rounds_queries(self) -> bool:
+        return "queries" in self.points
+
+    def rounded_queries(self, queries: Tensor) -> Tensor:
+        return self.points["queries"](queries) if self.rounds_queries else queries
 
     def rounded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return self.points["keys"](keys), self.points["values"](values)

@@ -116,11 +116,7 @@ SYMMETRIC = Scheme(weights("int8").weight, QuantSpec("int8", qparams=Dynamic(), 
         (llama, weights("int4", "tensor", symmetric=False), "single zero point"),
         (llama, SYMMETRIC, "q_proj'.*input is symmetric"),
         (gpt2, "w4", "'transformer.h.0.attn.c_attn'.*Conv1D"),
-        (
-            lambda: with_lora(llama(attention_bias=True), ["q_proj"], lora_bias=True),
-            "w4",
-            "q_proj'.*not merged",
-        ),
+        (lambda: with_lora(llama(), ["embed_tokens"]), "w4", "embed_tokens'.*not merged"),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused_by_name(build, scheme, message, tmp_path):

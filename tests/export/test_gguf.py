@@ -309,3 +309,29 @@ def test_a_wrapped_model_that_stays_float_gives_the_bare_ones_file(finish, tmp_p
 def test_a_prepared_neighbour_does_not_pass_a_float_model_off(exported):
     with pytest.raises(ValueError, match="LlamaForCausalLM is not prepared"):
         exported(nn.ModuleList([network(), prepare(nn.Linear(32, 32), "w4")]))
+
+
+@pytest.mark.parametrize(
+    "settings, expected",
+    [
+        ({}, {}),
+        ({"do_sample": False}, {"temp": 0}),
+        ({"repetition_penalty": 1.5}, {"penalty_repeat": 1.5, "penalty_last_n": 256}),
+        ({"do_sample": True, "temperature": 0.5}, {"temp": 0.5, "top_k": 50, "top_p": 1, "min_p": 0}),
+    ],
+)
+def test_sampling_settings_are_those_that_transformers_would_use(settings, expected, exported):
+    (net := prepared()).generation_config.update(**settings)
+    found = {key.rpartition(".")[2]: it for key, it in exported(net)[0].items() if ".sampling." in key}
+    found.pop("sequence", None)
+    assert found == expected
+
+
+def test_a_chat_decides_the_space_after_special_tokens_and_plain_text_does_without_one(exported):
+    tokenizer, key = sentence_pieces(add_bos_token=True), "tokenizer.ggml.add_space_prefix"
+    assert exported(prepared(), tokenizer=tokenizer)[0][key]
+    tokenizer.chat_template = "{{ bos_token }}<|turn|>{{ messages[-1].content }}"
+    with pytest.warns(UserWarning, match="write a prompt as ' TEXT'"):
+        keys = exported(prepared(), tokenizer=tokenizer)[0]
+    assert not keys[key] and keys["tokenizer.ggml.add_bos_token"]
+    assert keys["tokenizer.chat_template"] == tokenizer.chat_template

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from functools import partial
 
 import gguf
 import numpy as np
@@ -13,13 +14,14 @@ import peft
 import pytest
 import torch
 import transformers
-from tokenizers import Regex, processors
+from tokenizers import AddedToken, Regex, processors
 from tokenizers.pre_tokenizers import Digits, Split
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from qat_plugin import Rule, Scheme, export_gguf, load_quantized, prepare
 from qat_plugin.config.targets.llama_cpp import ARCHITECTURES, TYPES
+from tests.edited_models import EDITS
 from tests.gguf_models import FAMILIES, TEXT, byte_level, network, sentence_pieces
 from tests.language_models import Writer, fit, with_lora
 
@@ -180,15 +182,77 @@ def test_llama_tokenize_gives_the_tokenizers_ids(name, tmp_path):
     ) == tokenizer.encode(text)
 
 
-def test_a_chat_is_written_by_the_tokenizers_template(tmp_path):
-    template = "{% for it in messages %}<|turn|>{{ it.role }} says {{ it.content }}</s>{% endfor %}<|turn|>so"
-    tokenizer = byte_level(chat_template=template)
-    export_gguf(prepare(network(), "w4", engine="llama.cpp"), tmp_path / "model.gguf", tokenizer=tokenizer)
-    # It may exit before its log prints the prompt, so the tokens are read from the cache that it saves.
-    saving = ["--prompt-cache", cache := tmp_path / "prompt.bin", "--prompt-cache-all"]
-    chat = ["--jinja", "-cnv", "-st", "-p", "hello", "-n", 1, "-t", 1]
-    run("llama-completion", tmp_path / "model.gguf", *chat, *saving)
+def completed(file, *options):
+    """All tokens but the last, from the cache that it saves: it may exit before its log is out."""
+    cache = file.with_name("prompt.bin")
+    run("llama-completion", file, *options, "-t", 1, "--prompt-cache", cache, "--prompt-cache-all")
     _magic, _version, count = np.fromfile(cache, np.uint32, 3)
-    tokens = np.fromfile(cache, np.int32, count, offset=12).tolist()
+    return np.fromfile(cache, np.int32, count, offset=12).tolist()
+
+
+def with_stripping_turn():
+    tokenizer = byte_level()
+    tokenizer.add_tokens([AddedToken("<|end|>", lstrip=True, rstrip=True, special=True)])
+    return tokenizer
+
+
+def without_bos():
+    tokenizer = byte_level(pad_token="<unk>")
+    tokenizer.bos_token = None
+    return tokenizer
+
+
+def turns(turn, start=""):
+    return start + "{% for it in messages %}" + turn + "{% endfor %}<|turn|>so"
+
+
+BOS = "{{ bos_token }}"
+TIGHT = "<|turn|>{{ it.role }} says {{ it.content }}</s>"
+SPACED = "<|turn|> {{ it.role }} says {{ it.content }}</s>\n-"
+PIECES = partial(sentence_pieces, add_bos_token=True)
+CHATS = {
+    "bytes": (byte_level, turns(TIGHT)),
+    "the template's BOS": (llama3, turns(TIGHT, BOS)),
+    "no BOS in the template": (llama3, turns(TIGHT)),
+    "an EOS after plain text": (
+        partial(PIECES, transformers.GemmaTokenizer, add_eos_token=True),
+        turns(TIGHT, BOS),
+    ),
+    "no space after a token": (PIECES, turns(TIGHT, BOS)),
+    "text comes first": (PIECES, turns(TIGHT, "\n  {% if true %}\nChat:{% endif %}")),
+    "a space after each token": (partial(PIECES, legacy=True), turns(TIGHT, BOS)),
+    "but never two": (partial(PIECES, legacy=True), turns(SPACED, BOS)),
+    "stripped spaces": (with_stripping_turn, turns("{{ it.content }} <|end|>\n{{ it.role }}")),
+    "tokens by name": (without_bos, turns("{{ it.content }}{{ pad_token }}", BOS)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:This tokenizer adds", "ignore:llama.cpp ignores lstrip")
+@pytest.mark.parametrize("name", CHATS)
+def test_a_chat_gets_the_ids_of_the_tokenizers_template(name, tmp_path):
+    build, template = CHATS[name]
+    tokenizer = build()
+    tokenizer.chat_template = template
+    export_gguf(prepare(network(), "w4", engine="llama.cpp"), tmp_path / "model.gguf", tokenizer=tokenizer)
+    tokens = completed(tmp_path / "model.gguf", "--jinja", "-cnv", "-st", "-p", "hello", "-n", 1)
     expected = tokenizer.apply_chat_template([{"role": "user", "content": "hello"}], return_dict=False)
     assert tokens == expected
+
+
+@pytest.mark.parametrize(
+    "settings", [{"do_sample": False}, {"do_sample": True, "top_k": 1, "repetition_penalty": 0.5}], ids=str
+)
+def test_it_samples_as_the_generation_config_says(settings, tmp_path):
+    net, tokenizer = prepare(network(), Scheme(), engine="llama.cpp"), byte_level()
+    net.generation_config.update(**settings)
+    export_gguf(net, tmp_path / "model.gguf", tokenizer=tokenizer)
+    tokens = completed(tmp_path / "model.gguf", "-no-cnv", "-p", TEXT[:30], "-n", 8)
+    expected = net.generate(torch.tensor([tokenizer.encode(TEXT[:30])]), max_new_tokens=7)
+    assert tokens == expected[0].tolist()
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_model_that_was_edited_by_hand_gives_torchs_logits(name, tmp_path):
+    net = network("Qwen3", num_hidden_layers=3, tie_word_embeddings=True)
+    EDITS[name](net)
+    assert agreement(prepare(net, "w8", engine="llama.cpp"), tmp_path) > 30

@@ -1,7 +1,10 @@
 """Checkpoints for vLLM, against compressed-tensors' presets and compressors, and reloaded in transformers."""
 
+import itertools
 import json
 import warnings
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -12,11 +15,24 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from qat_plugin import Rule, Scheme, calibrate, convert, export_compressed_tensors, prepare
+from qat_plugin import (
+    Dynamic,
+    MinMax,
+    QuantSpec,
+    Rule,
+    Scheme,
+    calibrate,
+    convert,
+    export_compressed_tensors,
+    prepare,
+)
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.targets import target_of
+from qat_plugin.export.compressed_tensors.weights import describe
 from qat_plugin.model import tree
-from qat_plugin.report.summary import coverage
+from qat_plugin.numerics.formats import FORMATS
+from qat_plugin.numerics.scales import SCALE_FORMATS
+from qat_plugin.report.summary import coverage, describe_plan
 from tests.decoders import decoder, tokens
 from tests.models import sqnr
 
@@ -92,7 +108,7 @@ def test_the_scheme_and_the_tensors_are_those_of_their_preset_and_compressor(nam
 def test_transformers_computes_what_was_trained(name, tmp_path):
     net = rounded(exact_in_bfloat16(decoder("qwen2", tie_word_embeddings=True)), name)
     export_compressed_tensors(convert(net), tmp_path)
-    assert sqnr(logits(net), logits(reloaded(net, tmp_path))) > (30 if "dynamic" in name else 90)
+    assert sqnr(logits(net), logits(reloaded(net, tmp_path))) > (30 if name == "w8a8-dynamic" else 90)
 
 
 def test_dynamic_inputs_are_scaled_by_their_largest_size_over_127():
@@ -212,6 +228,16 @@ def test_the_kv_cache_carries_over(scheme, tmp_path):
     torch.testing.assert_close(logits(reloaded(net, tmp_path)), logits(net))
 
 
+@slow
+def test_an_architecture_with_eager_attention_only_still_loads_in_transformers(tmp_path):
+    net = rounded(decoder("gpt_oss"), "w4", kv_cache="fp8")
+    with pytest.warns(UserWarning, match="leave the queries"):
+        export_compressed_tensors(net, tmp_path)
+    assert "model.layers.0.self_attn.q_scale" in read(tmp_path)[1]
+    del tree.attach(net.model.layers[0].self_attn).cache.points["queries"]
+    torch.testing.assert_close(logits(reloaded(net, tmp_path)), logits(net))
+
+
 def test_a_cache_that_vllm_has_no_place_for_is_refused_before_training():
     with pytest.raises(ValueError, match="no place for a KV cache in int8"):
         prepare(decoder("llama"), "w4", engine="vllm", kv_cache="int8")
@@ -293,3 +319,81 @@ def test_the_tokenizer_goes_with_it(tmp_path):
     export_compressed_tensors(net, tmp_path / "new", tokenizer=tokenizer)
     loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "new")
     assert loaded("b").input_ids == [1] and loaded.chat_template == templates
+
+
+def test_w4a8_trains_and_ships_the_float_inputs_that_most_gpus_compute_with(tmp_path):
+    export_compressed_tensors(net := rounded(decoder("llama"), "w4a8-dynamic"), tmp_path)
+    assert "activations are float" in describe_plan(net)
+    assert "w4a8" not in describe_plan(rounded(decoder("llama"), "w4"))
+    assert all(op.input is None for _, _, op in tree.weight_ops(net))
+    assert "input_activations" not in read(tmp_path)[0]["config_groups"]["group_0"]
+
+
+def test_int8_inputs_for_packed_weights_must_be_spelt_out_for_hopper(tmp_path):
+    scheme = Scheme(target_of("vllm").fit("w4").weight, target_of("vllm").fit("w8a8-dynamic").activation)
+    with pytest.warns(UserWarning, match="on Hopper GPUs only"):
+        export_compressed_tensors(rounded(decoder("llama"), scheme), tmp_path)
+    with pytest.raises(ValueError, match="leaves the inputs in float"):
+        prepare(
+            decoder("llama"), replace(scheme, weight=replace(scheme.weight, block_size=64)), engine="vllm"
+        )
+
+
+UNSIGNED = Scheme(QuantSpec("uint4", qparams=MinMax(), granularity="channel", symmetric=False))
+
+
+@pytest.mark.parametrize(
+    "scheme", ["w8", pytest.param("ternary", marks=slow), pytest.param(UNSIGNED, marks=slow)]
+)
+def test_experts_by_channel_are_written_in_groups_with_the_same_values(scheme, tmp_path):
+    net = rounded(decoder("mixtral", hidden_size=128), scheme)
+    # transformers stacks no experts that have zero points.
+    with pytest.warns(UserWarning, match="vLLM only") if scheme == UNSIGNED else nullcontext():
+        export_compressed_tensors(net, tmp_path)
+    config, stored = read(tmp_path)
+    linears, experts = QuantizationConfig(**config).config_groups.values()
+    assert (linears.weights.strategy, experts.weights.strategy, experts.weights.group_size) == (
+        "channel",
+        "group",
+        64,
+    )
+    own = {key.rpartition(".")[2]: it for key, it in stored.items() if "experts.2.w1." in key}
+    weight = BaseCompressor.get_value_from_registry(experts.format).decompress(own, experts)["weight"]
+    layer = net.model.layers[0].mlp.experts
+    assert own["weight_scale"].shape == (64, 2)
+    assert torch.equal(weight, layer._qat.ops["gate_up_proj_2"].weight(layer)[:64])
+    if scheme != UNSIGNED:
+        torch.testing.assert_close(logits(reloaded(net, tmp_path)), logits(net))
+
+
+def test_experts_by_channel_without_whole_groups_stay_float():
+    reasons = coverage(prepare(decoder("mixtral", intermediate_size=48), "w8", engine="vllm")).float_layers
+    assert "whole groups of 32" in reasons["model.layers.0.mlp.experts"]
+
+
+@slow
+def test_every_scheme_that_the_engine_takes_has_a_description():
+    specs = []
+    for format, (granularity, block), kind, symmetric, narrow, scales in itertools.product(
+        FORMATS,
+        [("tensor", None), ("channel", None), ("token", None), ("block", 16), ("block", 32)],
+        (MinMax(), Dynamic()),
+        (True, False),
+        (True, False),
+        SCALE_FORMATS,
+    ):
+        with suppress(ValueError):
+            options = {"symmetric": symmetric, "narrow_range": narrow, "scale_format": scales}
+            specs.append(
+                QuantSpec(format, qparams=kind, granularity=granularity, block_size=block, **options)
+            )
+    vllm, taken = target_of("vllm"), []
+    inputs = [None, *(it for it in specs if not vllm.activations.obstacle(it))]
+    formats = ("int4", "int8", "uint8", "float8e4m3fn", "float8e5m2", "float4e2m1", "int16")
+    for weight in (it for it in specs if it.format in formats and it.qparams == MinMax()):
+        for activation in inputs:
+            with suppress(ValueError):
+                if not vllm.obstacle(scheme := Scheme(weight, activation), of_experts=False):
+                    taken.append(scheme)
+    assert len(taken) > 100
+    assert all(describe("layer", scheme, packs=True)["weights"] for scheme in taken)

@@ -62,7 +62,12 @@ class Target:
     quantizes_model_outputs: bool = False
     float_outputs: bool = False  # it has no place for a quantizer on any module's output
     one_cache_format: bool = False  # it quantizes the KV cache of all of a model's layers, or of none
+    rounds_queries: bool = False  # to the format of a quantized KV cache
+    rebuilds_from_config: bool = (
+        False  # it gets a transformers model's config and weights, and not its modules
+    )
     # The names of sibling layers that it joins into one, with one scheme and one scale for the tensor.
+    # A layer is in the first group that it and a sibling fit. A dotted name has its parent, or is a nephew.
     fused: tuple[tuple[str, ...], ...] = ()
 
     def fit(self, scheme: Scheme | str) -> Scheme:
@@ -91,7 +96,7 @@ class Target:
         return None
 
     def check_network(self, net: Any) -> None:
-        """Refuse an architecture that it cannot run: a transformers model's, or else the whole module's."""
+        """With `rebuilds_from_config`: refuse an architecture, given as a skeleton or as the whole module."""
 
     def reason_for_float(
         self, name: str, modules: Mapping[str, nn.Module], scheme: Scheme, patterns: Collection[str]
@@ -101,12 +106,20 @@ class Target:
 
     def fused_groups(self, layers: Collection[str]) -> list[list[str]]:
         """The groups among these layers' names that it joins."""
-        groups: dict[object, list[str]] = {}
+        found = []
+        children: dict[str, list[str]] = {}
         for name in layers:
-            parent, _, child = name.rpartition(".")
-            if siblings := next((it for it in self.fused if child in it), None):
-                groups.setdefault((parent, siblings), []).append(name)
-        return [group for group in groups.values() if group[1:]]
+            children.setdefault(name.rpartition(".")[0], []).append(name)
+        for parent, names in children.items():
+            prefix = f"{parent}." if parent else ""
+            for members in self.fused:
+                group = [name for name in names if any(f".{name}".endswith(f".{it}") for it in members)]
+                if group[1:]:
+                    names = [name for name in names if name not in group]
+                    found.append(
+                        group + [prefix + it for it in members if "." in it and prefix + it in layers]
+                    )
+        return found
 
     def check(self, scheme: Scheme) -> None:
         """Refuse a scheme that this target cannot run."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from qat_plugin.config.qparams import Learned, MinMax
@@ -115,10 +116,6 @@ class LlamaCpp(Target):
     def reason_for_float(
         self, name: str, modules: Mapping[str, nn.Module], scheme: Scheme, patterns: Collection[str]
     ) -> str | None:
-        if "prompt_encoder" in name.split("."):
-            raise ValueError(
-                "The engine 'llama.cpp' cannot run PEFT's learned prompt. Use LoRA, or another engine."
-            )
         # Plain LoRA on a Linear is one quantized layer with its base, so its base is not asked about.
         if name.endswith(".base_layer"):
             return "a GGUF file has no place for its adapter, which can be merged into floats only"
@@ -144,7 +141,7 @@ class LlamaCpp(Target):
 
 def llama_cpp() -> Target:
     presets = {preset: Scheme(TYPES[name]) for preset, name in _PRESETS.items()}
-    return LlamaCpp("llama.cpp", activations=Allowed(()), presets=presets)
+    return LlamaCpp("llama.cpp", activations=Allowed(()), presets=presets, rebuilds_from_config=True)
 
 
 def type_of(spec: QuantSpec) -> str | None:
@@ -161,7 +158,7 @@ def type_of(spec: QuantSpec) -> str | None:
 
 
 def architecture_of(net: Any) -> Architecture:
-    """The row for a transformers model. It raises if llama.cpp would compute anything else than the model."""
+    """The row for a transformers model's skeleton. It raises if llama.cpp would compute anything else."""
     name = next((cls.__name__ for cls in type(net).__mro__ if cls.__name__ in ARCHITECTURES), None)
     if name is None:
         raise ValueError(
@@ -173,7 +170,19 @@ def architecture_of(net: Any) -> Architecture:
             f"The engine 'llama.cpp' cannot run {name} with {obstacle}. Change the model's config, or use "
             "another engine."
         )
+    if type(net).__name__ != name and (extra := _added_weights(net, name)):
+        raise ValueError(
+            f"The engine 'llama.cpp' cannot run {type(net).__name__}, whose {min(extra)!r} is no tensor of "
+            f"{name}. Keep it in a module around the model, or use another engine."
+        )
     return ARCHITECTURES[name]
+
+
+def _added_weights(skeleton: Any, base: str) -> set[str]:
+    """Those that a subclass has, and the architecture that it derives from has not."""
+    cls: Any = next(it for it in type(skeleton).__mro__ if it.__name__ == base)
+    with torch.device("meta"):
+        return skeleton.state_dict().keys() - cls(skeleton.config).state_dict().keys()
 
 
 def rope_of(config: Any) -> Mapping[str, Any]:

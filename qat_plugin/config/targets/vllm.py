@@ -2,28 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
 from qat_plugin.config.kv_cache import KV_CACHES
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.qparams import Dynamic, MinMax
-from qat_plugin.config.rules import lineage
 from qat_plugin.config.specs import QuantSpec, Scheme
+from qat_plugin.config.targets import vllm_layers as places
 from qat_plugin.config.targets.base import BYTES, Allowed, Target
+from qat_plugin.numerics.products import Product
 from qat_plugin.numerics.scales import SCALE_FORMATS
 
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
 _FLOAT_SCALES = ("float32", "float16", "bfloat16")
 _INT8_BY_TOKEN = QuantSpec("int8", qparams=Dynamic(), granularity="token", narrow_range=True)
 
@@ -35,29 +25,47 @@ class VLLM(Target):
         static_int8 = scheme.activation is not None and scheme.activation.fits_uint8_kernels
         return Scheme(scheme.weight, _INT8_BY_TOKEN) if is_inner and static_int8 else scheme
 
+    def layer_obstacle(
+        self, scheme: Scheme, product: Product | None, inputs: Callable[[], int]
+    ) -> str | None:
+        weight = scheme.weight
+        if weight and weight.block_size != 32 and rounds_inputs_on_hopper_only(scheme):
+            return f"with {weight} weights it leaves the inputs in float. Give the scheme no activation"
+        return None
+
     def reason_for_float(
         self, name: str, modules: Mapping[str, nn.Module], scheme: Scheme, patterns: Collection[str]
     ) -> str | None:
         layer = getattr(modules[name], "base_layer", modules[name])
         if isinstance(layer, nn.Embedding):
             return "vLLM loads the embeddings of many architectures in float only"
-        if _is_router(name, modules):
+        if places.is_router(name, modules):
             return "vLLM loads the routers of many architectures in float only"
+        if reason := places.reason_by_neighbours(name, modules):
+            return reason
         stacks = [weight for weight in layer.parameters(recurse=False) if weight.ndim == 3]
         if stacks and name.endswith("experts"):
-            if getattr(layer, "is_transposed", False) or not _is_published_by_expert(name, modules):
+            has_biases = any(weight.ndim != 3 for weight in layer.parameters(recurse=False))
+            if (
+                has_biases
+                or getattr(layer, "is_transposed", False)
+                or not places.is_published_by_expert(name, modules)
+            ):
                 return "compressed-tensors has a Linear for each expert, and this architecture's files do not"
             if obstacle := _experts_obstacle(scheme):
                 raise ValueError(
                     f"The engine 'vllm' cannot run the experts {name!r} with {obstacle}. Give them another "
                     "scheme with a Rule, or name a preset, which is fitted to each layer."
                 )
-            return _ragged(scheme, *(stack.shape[2] for stack in stacks))
+            widths = [stack.shape[2] for stack in stacks]
+            if scales_experts_by_group(scheme) and any(width % 32 for width in widths):
+                return places.NARROW_EXPERTS
+            return _ragged(scheme, *widths)
         if not isinstance(layer, nn.Linear):
             return "vLLM loads only Linears and experts quantized"
         if "pooler" in name.split("."):
             return "vLLM loads poolers in float only"
-        if head := _head(name, modules):
+        if head := places.head(name, modules):
             weight = layer._parameters.get("weight")
             if any(isinstance(it, nn.Embedding) and it.weight is weight for it in modules.values()):
                 return "vLLM ties it to the float embedding"
@@ -150,37 +158,35 @@ def _experts_obstacle(scheme: Scheme) -> str | None:
     return None if fits else "integer inputs, except symmetric ones by token with int8 weights by channel"
 
 
-def _is_published_by_expert(name: str, modules: Mapping[str, nn.Module]) -> bool:
-    """Whether transformers stacks these experts as it loads them."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    nets: list[Any] = [modules[it] for it in lineage(name) if hasattr(type(modules[it]), "base_model_prefix")]
-    conversions = get_model_conversion_mapping(nets[-1]) if nets else []
-    return any("experts.*." in source for it in conversions for source in it.source_patterns)
+def scales_experts_by_group(scheme: Scheme) -> bool:
+    """Whether experts must repeat a channel's scale for its groups, as all kernels but Marlin need."""
+    weight = scheme.weight
+    by_channel = weight is not None and weight.granularity == "channel" and not weight.codes.is_float
+    return by_channel and scheme.activation is None
 
 
-def _is_router(name: str, modules: Mapping[str, nn.Module]) -> bool:
-    """A gate beside a module of experts, or a part of one."""
-    places = (outer.rpartition(".") for outer in lineage(name))
-    return any(
-        (child.endswith("gate") or "router" in child) and "experts" in modules[parent]._modules
-        for parent, _, child in places
-    )
+def rounds_inputs_on_hopper_only(scheme: Scheme) -> bool:
+    """Whether it packs the weights, and then has Marlin compute with float inputs on most GPUs."""
+    weight = scheme.weight
+    if weight is None or weight.codes.is_float or scheme.activation is None:
+        return False
+    return weight.codes.bits == 4 or (weight.codes.bits == 8 and weight.block_size is not None)
 
 
-def _head(name: str, modules: Mapping[str, nn.Module]) -> str | None:
-    """The child of a transformers model that holds this layer, if that child lies beside the base model."""
-    for parent, _, child in (outer.rpartition(".") for outer in lineage(name) if outer):
-        base = getattr(type(modules[parent]), "base_model_prefix", None)
-        if base is not None:
-            return child if base in modules[parent]._modules and child != base else None
-    return None
+def chose_otherwise(stored: Scheme, scheme: Scheme | None, float_reason: str | None) -> bool:
+    """Whether an earlier release took `stored` for a layer that now has this scheme or reason."""
+    if scheme is None:
+        return float_reason in places.LATER_REASONS
+    return scheme == _W4 and stored == replace(_W4, activation=_INT8_BY_TOKEN)
 
 
 def _fitted(name: str, activation: QuantSpec | None = None, **weight: str) -> Scheme:
     preset = PRESETS[name]
     assert preset.weight is not None
     return Scheme(replace(preset.weight, **weight), activation or preset.activation)  # type: ignore[arg-type]
+
+
+_W4 = _fitted("w4", scale_format="bfloat16")
 
 
 def vllm() -> VLLM:
@@ -197,7 +203,7 @@ def vllm() -> VLLM:
         presets={
             # It casts the scales of packed integers to the model's dtype. Both 16-bit types hold bfloat16's.
             **{name: _fitted(name, scale_format="bfloat16") for name in ("w8", "w4", "ternary")},
-            "w4a8-dynamic": _fitted("w4a8-dynamic", _INT8_BY_TOKEN, scale_format="bfloat16"),
+            "w4a8-dynamic": _W4,  # no checkpoint makes it round these inputs, but on Hopper
             "w8a8-dynamic": _fitted("w8a8-dynamic", _INT8_BY_TOKEN),
             "fp8": _fitted("fp8", granularity="tensor"),
             "mxfp4": _fitted("mxfp4", mxfp4, scale_format=mxfp4.scale_format),
@@ -206,5 +212,7 @@ def vllm() -> VLLM:
         kv_caches={"fp8": KV_CACHES["fp8"]},
         one_cache_format=True,
         float_outputs=True,
-        fused=_FUSED,
+        rebuilds_from_config=True,
+        rounds_queries=True,
+        fused=places.FUSED,
     )

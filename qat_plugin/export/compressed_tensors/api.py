@@ -1,27 +1,23 @@
 """A Hugging Face checkpoint in the format of compressed-tensors."""
 
-import copy
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
-from fsspec.core import url_to_fs
 from torch import nn
 
+from qat_plugin.config.targets.vllm import rounds_inputs_on_hopper_only
 from qat_plugin.export.compressed_tensors.checkpoint import Checkpoint
+from qat_plugin.export.compressed_tensors.folder import CONFIG, staged_checkpoint
 from qat_plugin.export.compressed_tensors.loaders import transformers_obstacle, vllm_obstacles
-from qat_plugin.export.compressed_tensors.weights import refusal
-from qat_plugin.export.files import DESCRIPTION, TENSORS, write_together
-from qat_plugin.export.huggingface import converted_transformer, deployed_module, integer_ops
+from qat_plugin.export.files import TENSORS
+from qat_plugin.export.huggingface import Shipped, integer_ops, shipped
 from qat_plugin.extras import require
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
-
-_CONFIG = "config.json"
 
 
 class _Storage(NamedTuple):
@@ -44,50 +40,41 @@ def export_compressed_tensors(
 ) -> None:
     """Write a checkpoint that transformers loads, and vLLM too if it was trained with `engine="vllm"`.
 
-    LoRA adapters are merged in. The checkpoint is loaded once, as a check, before it goes to `directory`.
+    Adapters are merged in. The checkpoint is loaded once, as a check, before it goes to `directory`.
     What the format cannot hold is refused, and a warning names a loader that will not take the result.
 
     Args:
         model: A prepared or converted Hugging Face model, or any module that holds exactly one.
-        directory: The folder to write, for `vllm serve` or `from_pretrained`.
+        directory: The folder to write, for `vllm serve` or `from_pretrained`. An earlier export there is
+            replaced. A folder with any other model or adapter is refused.
         tokenizer: A tokenizer or processor, to be saved beside it.
     """
-    files, root = url_to_fs(os.fspath(directory))
-    if files.exists(f"{root}/{DESCRIPTION}"):
-        raise FileExistsError(
-            f"{os.fspath(directory)} holds a model from save_quantized, whose {TENSORS} would be "
-            "overwritten. Name another folder."
-        )
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is {tokenizer!r}; give what AutoTokenizer.from_pretrained returns.")
-    net = converted_transformer(model)
+    tree.check_is_module(model)
     require("compressed_tensors", extra="hf")
     engines = {it.state.target.engine if it.state else it.engine for _, _, it in tree.attachments(model)}
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        notes = _write_checked(net, folder, for_vllm="vllm" in engines)
+    with staged_checkpoint(directory, has_tokenizer=tokenizer is not None) as folder:
+        notes = _write_checked(shipped(model), folder, for_vllm="vllm" in engines)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        paths = sorted(filter(Path.is_file, folder.rglob("*")), key=lambda path: path == folder / _CONFIG)
-        for inner in {path.parent.relative_to(folder) for path in paths} - {Path()}:
-            files.makedirs(f"{root}/{inner.as_posix()}", exist_ok=True)
-        write_together({os.path.join(directory, path.relative_to(folder)): path for path in paths})
     for note in notes:
         warnings.warn(note, stacklevel=2)
 
 
-def _write_checked(net: Any, folder: Path, for_vllm: bool) -> list[str]:
+def _write_checked(model: Shipped, folder: Path, for_vllm: bool) -> list[str]:
     """Write the first storage that transformers loads, and return what the user should know of it."""
-    config, name = _config(net, folder), type(net).__name__
-    skeleton = _skeleton(net, config, folder)
-    if net.can_generate():
-        (folder / "generation_config.json").write_text(net.generation_config.to_json_string(), "utf-8")
+    name = type(model.skeleton).__name__
+    config = _config(model)
+    _write_own_code(model.net, config, folder)
+    if model.net.can_generate():
+        (folder / "generation_config.json").write_text(model.net.generation_config.to_json_string(), "utf-8")
 
     def write(storage: _Storage) -> Checkpoint:
-        checkpoint = Checkpoint(net, skeleton, packs=storage.packs, for_vllm=for_vllm)
+        checkpoint = Checkpoint(model, config.dtype, packs=storage.packs, for_vllm=for_vllm)
         options = {"dequantize": True} if storage.dequantize else {}
         config.quantization_config = checkpoint.quantization_config() | options
-        config.to_json_file(folder / _CONFIG)
+        config.to_json_file(folder / CONFIG)
         safetensors.torch.save_file(checkpoint.tensors, folder / TENSORS, {"format": "pt"})
         return checkpoint
 
@@ -113,33 +100,43 @@ def _caveats(checkpoint: Checkpoint, storage: _Storage) -> list[str]:
         notes.append(
             f"transformers will leave the inputs of {name!r} and its like in float; vLLM rounds them."
         )
+    if checkpoint.leaves_queries:
+        notes.append("transformers will leave the queries of this architecture in float; vLLM rounds them.")
     if obstacle := next(vllm_obstacles(checkpoint), None):
         notes.append(
             f"This checkpoint is for transformers only, and not for vLLM: {obstacle}. "
             "For vLLM, train with engine='vllm'."
         )
+    elif name := next((name for name, op in ops if rounds_inputs_on_hopper_only(op.scheme)), ""):
+        notes.append(
+            f"vLLM rounds the inputs of {name!r} and its like on Hopper GPUs only, and elsewhere leaves "
+            "them in float. For those, train with the preset 'w4' or 'w8a8-dynamic'."
+        )
     return notes
 
 
-def _config(net: Any, scratch: Path) -> Any:
-    config = copy.deepcopy(net.config)
-    config.architectures = [type(net).__name__]
-    ops = [op for _, _, op in tree.weight_ops(net, IntegerOp)]
-    config.dtype = ops[0].dtype if ops else net.dtype
+def _config(model: Shipped) -> Any:
+    config = model.config
+    config.architectures = [type(model.skeleton).__name__]
+    ops = [op for _, _, op in tree.weight_ops(model.net, IntegerOp)]
+    config.dtype = ops[0].dtype if ops else model.net.dtype
     if any(op.packed and op.packed.spec.format == "float4e2m1" for op in ops):
         config.dtype = torch.bfloat16  # transformers unpacks them into that, whatever the model's dtype
-    ties = _skeleton(net, config, scratch).all_tied_weights_keys.items()
-    layers = (key.rpartition(".")[0] for pair in ties for key in pair)
-    if tied := [name for name in layers if integer_ops(deployed_module(net, name))]:
-        # transformers ties float weights only, so each layer gets its own copy of the codes.
-        config.tie_word_embeddings = False
-        if _skeleton(net, config, scratch).all_tied_weights_keys:
-            raise refusal(tied[0], f"{type(net).__name__} always ties its weight", "only float tied weights")
     return config
 
 
-def _skeleton(net: Any, config: Any, scratch: Path) -> Any:
-    """What `from_pretrained` will build from this config's file, without memory for its weights."""
-    config.to_json_file(scratch / _CONFIG)
-    with torch.device("meta"):
-        return type(net)(type(config).from_json_file(scratch / _CONFIG))
+def _write_own_code(net: Any, config: Any, folder: Path) -> None:
+    """Copy the files of a model that comes with its own code, and leave `auto_map` naming no missing one."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    for owner in (net, config):
+        if owner._auto_class is not None:
+            custom_object_save(owner, folder, config=config)
+
+    def is_found(reference: object) -> bool:
+        in_a_repository = not isinstance(reference, str) or "--" in reference
+        return in_a_repository or (folder / f"{str(reference).partition('.')[0]}.py").exists()
+
+    auto_map = vars(config).pop("auto_map", None) or {}
+    if found := {auto: reference for auto, reference in auto_map.items() if is_found(reference)}:
+        config.auto_map = found

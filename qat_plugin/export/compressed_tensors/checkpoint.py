@@ -1,6 +1,7 @@
 """A whole model as the tensors and the `quantization_config` of compressed-tensors."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -8,32 +9,39 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.targets import target_of
+from qat_plugin.config.targets.vllm import scales_experts_by_group
 from qat_plugin.export.compressed_tensors import weights
 from qat_plugin.export.compressed_tensors.names import Names
 from qat_plugin.export.compressed_tensors.weights import refusal
-from qat_plugin.export.huggingface import deployed_module, integer_ops
-from qat_plugin.inference.integer_cache import cache_scales
+from qat_plugin.export.huggingface import Shipped, integer_ops
+from qat_plugin.inference.integer_cache import IntegerCache, cache_scales
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
+from qat_plugin.model.blueprint import is_tied
 from qat_plugin.model.kv_cache import writes_cache
 
 
 class Checkpoint:
-    """`skeleton` is what `from_pretrained` will build, and `net` is the converted model.
+    """A model's tensors under their published names, and its layers' groups.
 
     Args:
+        dtype: The one that loaders will hold the model in.
         packs: False gives every integer code a byte, under the name `weight`.
         for_vllm: Experts get the layout that vLLM needs, even where transformers reads only another.
     """
 
-    def __init__(self, net: nn.Module, skeleton: Any, *, packs: bool, for_vllm: bool) -> None:
+    def __init__(self, model: Shipped, dtype: torch.dtype, *, packs: bool, for_vllm: bool) -> None:
+        net, _, skeleton, self.modules = model
+        self._dtype = dtype
+        self._tied = {
+            key for key, source in skeleton.all_tied_weights_keys.items() if is_tied(net, key, source)
+        }
         for name, _, attached in tree.attachments(net):
             if attached.output is not None:
                 raise refusal(name, "its output is quantized", "a weight-only or dynamic scheme")
         self._skeleton, self._packs, self._for_vllm = skeleton, packs, for_vllm
         self.names, self.tensors = Names(skeleton), dict[str, Tensor]()
         self.plain = dict(skeleton.named_modules(remove_duplicate=False))
-        self.modules = {name: deployed_module(net, name) for name in self.plain}
         self.groups: dict[str, dict[str, Any]] = {}  # by the name of each quantized module
         self._ignored: list[str] = []
         self._fused = {name: group for group in target_of("vllm").fused_groups(self.plain) for name in group}
@@ -41,11 +49,12 @@ class Checkpoint:
             if ops := integer_ops(module):
                 stacked = next(iter(ops.values())).layout.stacked
                 (self._add_experts if stacked else self._add_layer)(name, module)
-            elif hasattr(module, "base_layer"):
-                raise refusal(name, "its adapter is not merged", "plain LoRA on a layer that is quantized")
             else:
                 self._add_float(name, module)
+        self._rounding_queries: dict[str, None] = {}  # the classes of attention that do
         self.cache = self._add_caches(net)
+        # compressed-tensors cannot round queries for eager attention, and raises if it is asked to.
+        self.leaves_queries = bool(self._rounding_queries) and not skeleton._supports_sdpa
 
     def quantization_config(self) -> dict[str, Any]:
         members: dict[tuple[str, bool, bool], list[str]] = {}
@@ -60,6 +69,9 @@ class Checkpoint:
             named = [name for name in names if not by_class or self.plain[name] is head]
             groups.append({**self.groups[names[0]], "targets": [*by_class, *self._targets(named)]})
         formats = {group["format"] for group in groups} or {"dense"}
+        # transformers reads `q_scale` only under such a group. vLLM reads it anyway, and skips the group.
+        if not self.leaves_queries:
+            groups += [{"targets": [it], "input_activations": self.cache} for it in self._rounding_queries]
         return {
             "quant_method": "compressed-tensors",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
@@ -123,7 +135,14 @@ class Checkpoint:
 
     def _add_experts(self, name: str, layer: nn.Module) -> None:
         ops = {(op.layout.weight, op.layout.expert): op for op in integer_ops(layer).values()}
-        format = self._note(name, next(iter(ops.values())), packs=True, int8_plain=self._for_vllm)
+        any_op = next(iter(ops.values()))
+        format = self._note(name, any_op, packs=True, int8_plain=self._for_vllm)
+        group_size = None
+        if scales_experts_by_group(any_op.scheme):
+            widths = math.gcd(*(stack.shape[-1] for stack in self.plain[name].parameters(recurse=False)))
+            group_size = next((size for size in (128, 64, 32) if not widths % size), None)
+        if group_size:
+            self.groups[name]["weights"] |= {"strategy": "group", "group_size": group_size}
         for key, stack in self.plain[name].named_parameters(recurse=False):
             first = ops.get((key, 0))
             parts = (
@@ -136,21 +155,28 @@ class Checkpoint:
                 op = ops[key, expert]
                 assert op.packed is not None
                 whole = op.packed.unpacked()
+                if group_size:
+                    whole = weights.in_groups(whole, group_size)
                 tensors = weights.weight_tensors(name, weights.some_rows(whole, rows), format, whole.scale)
                 tensors |= weights.input_tensors(op.input)
                 self._keep({f"{published}.{suffix}": tensor for suffix, tensor in tensors.items()})
 
     def _add_caches(self, net: nn.Module) -> dict[str, Any] | None:
         """Returns their one scheme."""
-        caches, scheme = cache_scales(net), None
-        for name in (name for name, module in self.plain.items() if caches and writes_cache(module)):
-            spec, k_scale, v_scale = caches.get(name, (None, None, None))
-            if spec is None or k_scale is None or v_scale is None:
+        if not cache_scales(net):
+            return None
+        scheme = None
+        for name in (name for name, module in self.plain.items() if writes_cache(module)):
+            cache = getattr(tree.attachment(self.modules[name]), "cache", None)
+            if not isinstance(cache, IntegerCache) or cache.keys.dynamic:
                 raise refusal(
                     name, "its KV cache is float or dynamic", "static scales for all layers or none"
                 )
-            self._add(name, {"k_scale": k_scale.view(1), "v_scale": v_scale.view(1)})
-            scheme = weights.arguments(name, spec) | {"dynamic": False}
+            for role, quantizer in cache.named_children():
+                self._add(name, {f"{role[0]}_scale": quantizer.get_buffer("scale").view(1)})
+            if cache.rounds_queries:
+                self._rounding_queries[type(self.plain[name]).__name__] = None
+            scheme = weights.arguments(name, cache.spec) | {"dynamic": False}
         return scheme
 
     def _note(self, name: str, op: IntegerOp, **options: bool) -> str:
@@ -162,12 +188,13 @@ class Checkpoint:
 
     def _add(self, module: str, own: dict[str, Tensor]) -> None:
         keyed = {f"{module}.{key}".lstrip("."): tensor for key, tensor in own.items()}
-        tied = self._skeleton.all_tied_weights_keys
-        self._keep({self.names.of_tensor(key): tensor for key, tensor in keyed.items() if key not in tied})
+        self._keep(
+            {self.names.of_tensor(key): tensor for key, tensor in keyed.items() if key not in self._tied}
+        )
 
     def _keep(self, tensors: dict[str, Tensor]) -> None:
         for key, tensor in tensors.items():
             if key.endswith("weight_scale") and tensor.dtype == torch.float32:
-                narrow = tensor.to(self._skeleton.config.dtype)  # as loaders hold them
+                narrow = tensor.to(self._dtype)  # as loaders hold them
                 tensor = narrow if torch.equal(narrow.float(), tensor) else tensor
             self.tensors[key] = tensor.detach().to("cpu", copy=True).contiguous()

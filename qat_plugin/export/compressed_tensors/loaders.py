@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat_plugin.config.targets.vllm import vllm
+from qat_plugin.config.targets.vllm import rounds_inputs_on_hopper_only, vllm
 from qat_plugin.export.compressed_tensors.checkpoint import Checkpoint
 from qat_plugin.export.huggingface import integer_ops
 
@@ -28,7 +28,8 @@ def transformers_obstacle(folder: Path, checkpoint: Checkpoint) -> str | None:
     except Exception as error:
         return f"it raises {type(error).__name__}: {' '.join(str(error).splitlines()[:1])}"
     # It has no place for the input scales of what it unpacks as it loads. The export warns of those.
-    info["unexpected_keys"] = [key for key in info["unexpected_keys"] if ".input_" not in key]
+    unread = (".input_", ".q_scale") if checkpoint.leaves_queries else (".input_",)
+    info["unexpected_keys"] = [key for key in info["unexpected_keys"] if not any(it in key for it in unread)]
     for kind, keys in info.items():
         if keys:
             return f"it finds {kind.replace('_', ' ')}, such as {min(map(str, keys))}"
@@ -87,6 +88,8 @@ def vllm_obstacles(checkpoint: Checkpoint) -> Iterator[str]:
         scheme = op.scheme
         if found := _VLLM.obstacle(scheme, op.layout.stacked):
             yield f"{name!r} has {found}"
+        elif rounds_inputs_on_hopper_only(scheme) and group["weights"]["group_size"] != 32:
+            yield f"it leaves the inputs of {name!r} in float"
         elif reason := _VLLM.reason_for_float(name, checkpoint.plain, scheme, [name]):
             yield f"{name!r} is quantized, and {reason}"
         elif group["format"] == "naive-quantized":

@@ -15,6 +15,7 @@ from qat_plugin.numerics.formats import Format, get_format
 from qat_plugin.numerics.packing import pack
 from qat_plugin.numerics.scales import encode_scale, tensor_scale
 from qat_plugin.numerics.tensor import QuantizedTensor
+from qat_plugin.numerics.tiling import Tiling
 
 _STRATEGIES = {"tensor": "tensor", "channel": "channel", "token": "token", "block": "group"}
 
@@ -98,6 +99,17 @@ def some_rows(weight: QuantizedTensor, rows: slice) -> QuantizedTensor:
     )
     assert scale is not None
     return replace(weight, codes=weight.codes[rows], scale=scale, zero_point=zero_point)
+
+
+def in_groups(weight: QuantizedTensor, size: int) -> QuantizedTensor:
+    """The same values, with each row's scale and zero point repeated for each group of its inputs."""
+    height, width = weight.codes.shape
+    scale, zero_point = (
+        None if it is None else it.view(height, 1).repeat(1, width // size)
+        for it in (weight.scale, weight.zero_point)
+    )
+    assert scale is not None
+    return replace(weight, scale=scale, zero_point=zero_point, tiling=Tiling(1, size))
 
 
 def refusal(name: str, reason: str, supported: str) -> ValueError:

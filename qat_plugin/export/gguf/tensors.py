@@ -1,8 +1,7 @@
 """A converted model's tensors, under the names and in the order of rows that llama.cpp expects."""
 
-import copy
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gguf
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.targets.llama_cpp import TYPES, Architecture, rope_of, type_of
 from qat_plugin.export.gguf.blocks import encode
-from qat_plugin.export.huggingface import deployed_module, integer_ops
+from qat_plugin.export.huggingface import Shipped, integer_ops
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.model import tree
 
@@ -22,15 +21,13 @@ class Stored(NamedTuple):
     data: Tensor  # uint8, in the tensor's shape but for the last axis, which counts bytes
 
 
-def tensors_of(net: Any, architecture: Architecture) -> dict[str, Stored]:
-    config = net.config
-    with torch.device("meta"):
-        plain = type(net)(copy.deepcopy(config))  # without adapters, wrappers and integer parts
+def tensors_of(model: Shipped, architecture: Architecture) -> dict[str, Stored]:
+    config = model.config
     arch = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.name)
     names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     tensors = {}
-    for name, (kind, data) in _parameters(net, plain, architecture):
+    for name, (kind, data) in _parameters(model, architecture):
         if architecture.interleaved and (count := heads.get(name.split(".")[-2])):
             halves = data.view(count, 2, -1, 4 if name.endswith(".bias") else data.shape[-1])
             data = halves.transpose(1, 2).reshape(data.shape)
@@ -40,59 +37,35 @@ def tensors_of(net: Any, architecture: Architecture) -> dict[str, Stored]:
     if architecture.ties and torch.equal(tensors["output.weight"].data, tensors["token_embd.weight"].data):
         del tensors["output.weight"]
     if rope_of(config)["rope_type"] == "llama3":
-        rotary = type(plain.model.rotary_emb)
+        rotary = type(model.skeleton.model.rotary_emb)
         stretch = rotary.compute_default_rope_parameters(config)[0] / rotary(config).inv_freq
         tensors["rope_freqs.weight"] = _floats(stretch)
     return tensors
 
 
-def _parameters(net: nn.Module, plain: nn.Module, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
+def _parameters(model: Shipped, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
     """By their names in transformers."""
-    for name, _, attached in tree.attachments(net):
+    for name, _, attached in tree.attachments(model.net):
         if attached.output is not None or attached.cache is not None:
             raise _refusal(name, "its output or its KV cache is quantized", "Train with engine='llama.cpp'")
-    for name, parameter in plain.named_parameters(remove_duplicate=False):
+    for name, parameter in model.skeleton.named_parameters(remove_duplicate=False):
         owner, _, key = name.rpartition(".")
-        described = plain.get_submodule(owner)
-        module = _merged(owner, deployed_module(net, owner), described)
+        module = model.modules[owner]
         ops = [op for op in integer_ops(module).values() if op.layout.weight == key]
-        if (tensor := getattr(module, key)).shape != parameter.shape:
-            reason = f"it has the shape {list(tensor.shape)}, and the config says {list(parameter.shape)}"
-            raise _refusal(name, reason, "Correct the model's config")
-        if isinstance(described, nn.Linear) and described.bias is None and module.bias is not None:
-            raise _refusal(owner, "it has a bias, and the config says none", "Correct the model's config")
         if ops:
             matrices = [_quantized(op, module) for op in ops]  # one for each expert
             data = torch.cat([it.data for it in matrices]).view(*parameter.shape[:-1], -1)
             stored = Stored(matrices[0].kind, data)
         elif parameter.ndim == 1:
-            stored = _floats(tensor.float() + architecture.norm_offset * owner.endswith("norm"))
+            stored = _floats(getattr(module, key).float() + architecture.norm_offset * owner.endswith("norm"))
         else:
+            tensor = getattr(module, key)
             stored = _floats(tensor.float() if owner.endswith(".gate") else tensor)  # routers must be F32
         if key == "gate_up_proj":  # transformers fuses the experts' two
             for part, data in zip(("gate", "up"), stored.data.chunk(2, 1), strict=True):
                 yield f"{owner}.{part}_proj.weight", stored._replace(data=data)
         else:
             yield f"{name}.weight" if key == "down_proj" else name, stored
-
-
-def _merged(name: str, module: Any, plain: nn.Module) -> nn.Module:
-    """The layer with its adapter in its weight, as a quantized one has it already."""
-    if integer_ops(module) or isinstance(module, type(plain)):
-        return module
-    module = module._modules.get("token_adapter", module)  # PEFT's trainable tokens
-    if not hasattr(module, "base_layer"):
-        reason = f"it is a {type(module).__name__}, and the config says {type(plain).__name__}"
-        raise _refusal(name, reason, "Put the model's own module back")
-    if integer_ops(module.get_base_layer()):
-        reason = f"its {type(module).__name__} was trained beside the quantized weight, and is not merged"
-        raise _refusal(name, reason, "Train with engine='llama.cpp'")
-    module = layer = copy.deepcopy(module)
-    while hasattr(layer, "base_layer"):
-        if not layer.disable_adapters:
-            layer.merge(adapter_names=[it for it in layer.active_adapters if it not in layer.merged_adapters])
-        layer = layer.base_layer
-    return layer
 
 
 def _quantized(op: IntegerOp, layer: nn.Module) -> Stored:

@@ -8,6 +8,9 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
+from qat_plugin.export.gguf.prompts import Prompts, fit_to_chats
+from qat_plugin.export.huggingface import Shipped
+
 _SPACE = "▁"  # as SentencePiece writes it
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -34,7 +37,7 @@ _SPACE_PREFIXES = {
 }
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, net: Any) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, shipped: Shipped) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TypeError(
             f"tokenizer is a {type(tokenizer).__name__}; give one that the tokenizers package runs, such as "
@@ -45,10 +48,11 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, net: Any) -> None:
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise _refusal(f"its model is {model['type']}, and not byte-level or SentencePiece-style BPE")
     steps = (*_describe(description["normalizer"]), *_describe(description["pre_tokenizer"]))
-    tokens, kinds = _tokens(description, net.config.vocab_size)
+    tokens, kinds = _tokens(description, shipped.config.vocab_size)
+    space_prefix = None
     if model["byte_fallback"] and steps in _SPACE_PREFIXES and not model["ignore_merges"]:
         writer.add_tokenizer_model("llama")
-        writer.add_add_space_prefix(_SPACE_PREFIXES[steps])
+        space_prefix = _SPACE_PREFIXES[steps]
         writer.add_token_scores(_scores(tokens, model["merges"]))
     elif (key := (steps, model["ignore_merges"])) in _PRE_TOKENIZERS:
         if not model["merges"]:
@@ -63,11 +67,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, net: Any) -> None:
         )
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    _add_special_tokens(writer, tokenizer, net)
-    if isinstance(template := tokenizer.chat_template, dict):
-        template = [{"name": name, "template": text} for name, text in template.items()]
-    if template:
-        writer.add_chat_template(template)
+    _add_special_tokens(writer, tokenizer, shipped)
+    _add_prompts(writer, tokenizer, space_prefix)
 
 
 def _describe(step: dict[str, Any] | None) -> list[str]:
@@ -111,7 +112,10 @@ def _tokens(description: dict[str, Any], rows: int) -> tuple[list[str], list[Tok
             warnings.warn(f"The token {token!r} is left out: the embedding has no row for it.", stacklevel=5)
             continue
         if added["lstrip"] or added["rstrip"] or added["single_word"]:
-            warnings.warn(f"llama.cpp ignores lstrip, rstrip and single_word of {token!r}.", stacklevel=5)
+            warnings.warn(
+                f"llama.cpp ignores lstrip, rstrip and single_word of {token!r} in a plain prompt.",
+                stacklevel=5,
+            )
         if added["special"]:
             tokens[index], kinds[index] = token, TokenType.CONTROL
         elif not (model["byte_fallback"] and _SPACE in token and tokens[index] == token):
@@ -133,25 +137,40 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
     return [-float(ranks.get(token, len(ranks))) for token in tokens]
 
 
-def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any, net: Any) -> None:
+def _add_prompts(writer: gguf.GGUFWriter, tokenizer: Any, space_prefix: bool | None) -> None:
     text, whole = (tokenizer.encode("a", add_special_tokens=it) for it in (False, True))
-    start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
-    starts, ends = whole[0] != text[0], whole[-1] != text[-1]
-    if whole != [start] * starts + text + [end] * ends:
+    starts = whole[0] != text[0]
+    ends = whole[-1] != text[-1]
+    if whole != [tokenizer.bos_token_id] * starts + text + [tokenizer.eos_token_id] * ends:
         raise _refusal(f"it puts more than its bos_token and eos_token around a text: {whole} for {text}")
-    writer.add_add_bos_token(starts)
-    writer.add_add_eos_token(ends)
-    # Generation ends at any of three tokens.
-    stops = net.generation_config.eos_token_id
-    stops = dict.fromkeys([end, *(stops if isinstance(stops, list) else [stops])])
+    prompts, templates = fit_to_chats(tokenizer, Prompts(starts, ends, space_prefix))
+    writer.add_add_bos_token(prompts.adds_bos)
+    writer.add_add_eos_token(prompts.adds_eos)
+    if prompts.adds_space is not None:
+        writer.add_add_space_prefix(prompts.adds_space)
+    if templates:
+        writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+
+
+def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any, shipped: Shipped) -> None:
+    start = tokenizer.bos_token_id
+    listed = shipped.net.generation_config.eos_token_id
+    listed = listed if isinstance(listed, list) else [listed]
+    stops = [it for it in dict.fromkeys([tokenizer.eos_token_id, *listed]) if it is not None]
     adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    if left := stops[len(adders) :]:
+        warnings.warn(
+            f"A GGUF file names three tokens that end a generation. Give llama.cpp the others, {left}, as "
+            "stop words, or put those that matter first in generation_config.eos_token_id.",
+            stacklevel=5,
+        )
     for add, index in (
-        (writer.add_bos_token_id, net.config.bos_token_id if start is None else start),
+        (writer.add_bos_token_id, shipped.config.bos_token_id if start is None else start),
         (writer.add_unk_token_id, tokenizer.unk_token_id),
         (writer.add_pad_token_id, tokenizer.pad_token_id),
-        *zip(adders, (stop for stop in stops if stop is not None), strict=False),
+        *zip(adders, stops, strict=False),
     ):
-        if index is not None and index < net.config.vocab_size:
+        if index is not None and index < shipped.config.vocab_size:
             add(index)
 
 

@@ -1,0 +1,100 @@
+"""The layers that vLLM joins, or loads in float only, by their places in a transformers model."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from qat_plugin.config.rules import lineage
+
+_FIRST_FUSED = (  # a stored fit that does not name a layer's siblings had these
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+FUSED = (
+    # OLMo's hybrid
+    ("linear_attn.q_proj", "linear_attn.k_proj", "linear_attn.v_proj", "linear_attn.g_proj"),
+    # The delta attention of Kimi, GLM and Ling; Beam's and Muse Spark's gate; Inkling's positions
+    (
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "b_proj",
+        "g_a_proj",
+        "forget_gate.f_a_proj",
+        "self_attn.gate_proj",
+        "r_proj",
+    ),
+    *_FIRST_FUSED[1:],
+    ("wk", "weights_proj"),  # DeepSeek V3.2's indexer
+    ("q_a_proj", "kv_proj"),  # DeepSeek V4's attention
+    ("kv_proj", "gate_proj"),  # and its compressors
+    ("key_proj", "value_proj"),  # Qwen4's
+    ("input_mix_weight_down", "block_inject_weight"),
+)
+_IN_INDEXER = re.compile(r"\b(indexer\.(wk|(scorer\.)?weights_proj)|(compressor|indexer)\.(kv|gate)_proj)$")
+
+UNDER_ADAPTER = "vLLM's checkpoint has no place for its adapter, which can be merged into floats only"
+JOINED_TO_ADAPTER = "vLLM joins it with a layer that PEFT's adapter or trained copy keeps in float"
+IN_INDEXER = "vLLM computes this part of sparse attention's indexer or compressor in float"
+BESIDE_BATCHNORM = "vLLM's checkpoint has no place for a BatchNorm that is folded into it"
+NARROW_EXPERTS = "vLLM needs the inputs of these experts in whole groups of 32"
+# A stored fit that quantized such a layer goes on with it.
+LATER_REASONS = (UNDER_ADAPTER, JOINED_TO_ADAPTER, IN_INDEXER, BESIDE_BATCHNORM, NARROW_EXPERTS)
+
+
+def earlier_siblings(name: str, siblings: Sequence[str]) -> list[str]:
+    """Those of a layer's group that an earlier release joined it with. It is among them itself."""
+    own = next(it for it in siblings if f".{name}".endswith(f".{it}"))
+    group = next((it for it in _FIRST_FUSED if own in it), (own,))
+    return [it for it in siblings if it in group]
+
+
+def reason_by_neighbours(name: str, modules: Mapping[str, nn.Module]) -> str | None:
+    """Why what stands around a layer keeps it float."""
+    if name.endswith(".base_layer"):  # LoRA on a Linear is one layer, whose base is not asked about
+        return UNDER_ADAPTER
+    if _IN_INDEXER.search(name):
+        return IN_INDEXER
+    return BESIDE_BATCHNORM if _is_beside_batchnorm(name, modules) else None
+
+
+def _is_beside_batchnorm(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether a layer of a transformers model has a sibling that conversion may fold into it."""
+    in_transformer = any(hasattr(type(modules[it]), "base_model_prefix") for it in lineage(name))
+    siblings = modules[name.rpartition(".")[0]].children()
+    return in_transformer and any(isinstance(it, nn.BatchNorm1d | nn.SyncBatchNorm) for it in siblings)
+
+
+def is_published_by_expert(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether transformers stacks these experts as it loads them."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    nets: list[Any] = [modules[it] for it in lineage(name) if hasattr(type(modules[it]), "base_model_prefix")]
+    conversions = get_model_conversion_mapping(nets[-1]) if nets else []
+    return any("experts.*." in source for it in conversions for source in it.source_patterns)
+
+
+def is_router(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    """A gate beside a module of experts, or a part of one."""
+    places = (outer.rpartition(".") for outer in lineage(name))
+    return any(
+        (child.endswith("gate") or "router" in child) and "experts" in modules[parent]._modules
+        for parent, _, child in places
+    )
+
+
+def head(name: str, modules: Mapping[str, nn.Module]) -> str | None:
+    """The child of a transformers model that holds this layer, if that child lies beside the base model."""
+    for parent, _, child in (outer.rpartition(".") for outer in lineage(name) if outer):
+        base = getattr(type(modules[parent]), "base_model_prefix", None)
+        if base is not None:
+            return child if base in modules[parent]._modules and child != base else None
+    return None
