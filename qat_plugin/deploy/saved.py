@@ -320,7 +320,10 @@ class _Loader:
         if not writes_cache(self._module(name)):
             raise _misfit(f"{name!r} has a KV cache in the file, and writes none in the model")
         prefix, shapes = f"{name}.{IntegerCache.CHILD}", FrozenQuantizer.shapes(spec, 1)
-        stored = (self._take(f"{prefix}.{role}", shapes) for role in ("keys", "values"))
+        roles = (
+            ("keys", "values", "queries") if f"{prefix}.queries.scale" in self.tensors else ("keys", "values")
+        )
+        stored = (self._take(f"{prefix}.{role}", shapes) for role in roles)
         return IntegerCache(*(FrozenQuantizer(spec, -1, tensors) for tensors in stored))
 
     def _op(self, name: str, layer: nn.Module, layout: WeightLayout, entry: dict[str, Any]) -> IntegerOp:

@@ -19,9 +19,20 @@ class IntegerCache(Frozen):
 
     CHILD = "kv_cache"  # its name in the attention module
 
-    def __init__(self, keys: FrozenQuantizer, values: FrozenQuantizer) -> None:
+    def __init__(
+        self, keys: FrozenQuantizer, values: FrozenQuantizer, queries: FrozenQuantizer | None = None
+    ) -> None:
         super().__init__({})
         self.spec, self.keys, self.values = keys.spec, keys, values
+        if queries is not None:
+            self.queries = queries
+
+    @property
+    def rounds_queries(self) -> bool:
+        return "queries" in self._modules
+
+    def rounded_queries(self, queries: Tensor) -> Tensor:
+        return self.queries(_plain(queries)) if self.rounds_queries else queries
 
     def rounded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return self.keys(_plain(keys)), self.values(_plain(values))

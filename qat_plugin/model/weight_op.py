@@ -66,6 +66,12 @@ class CacheOp(Protocol):
 
     spec: QuantSpec
 
+    @property
+    def rounds_queries(self) -> bool: ...
+
+    def rounded_queries(self, queries: Tensor) -> Tensor:
+        """As they are, unless it `rounds_queries`."""
+
     def rounded(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]: ...
 
     def update(self, cache: Any, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,9 @@ def describe_fitting(model: nn.Module) -> Iterator[str]:
     ops = [(tree.attach(layer).scheme, op) for _, layer, op in tree.weight_ops(model, FakeQuantOp)]
     for name, preset in PRESETS.items():
         fitted = target.fit(name)
+        alike = [it for it in PRESETS if target.fit(it) == fitted]
+        if name not in ([it for it in alike if it in state.presets] or alike[-1:]):
+            continue
         users = [(own, op) for own, op in ops if own and own == target.fit_layer(fitted, op.layout.product)]
         if name not in state.presets:  # several presets may give a convolution the same scheme
             users = [(own, op) for own, op in users if own == fitted]

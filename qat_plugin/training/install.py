@@ -17,7 +17,7 @@ from qat_plugin.model.layers.base import Layer, swap_class
 from qat_plugin.model.state import ModelState
 from qat_plugin.training.fake_quant_cache import FakeQuantCache
 from qat_plugin.training.fake_quant_op import FakeQuantOp
-from qat_plugin.training.quantizers.fused import check_fused, share_fused_scales
+from qat_plugin.training.quantizers.fused import share_fused_scales
 
 _LISTED_REASONS = 3
 
@@ -34,9 +34,6 @@ class Choice(NamedTuple):
 
 def install(model: nn.Module, choices: Mapping[str, Choice], state: ModelState) -> None:
     modules = tree.named_modules(model)
-    check_fused(
-        {name: it.scheme for name, it in choices.items() if it.scheme or it.float_reason}, state.target
-    )
     if state.target.one_cache_format:
         _check_caches(model, choices, state.target.engine)
     root = tree.attach(modules[""])

@@ -13,7 +13,8 @@ from qat_plugin.config.rules import Rule, check_rules, lineage
 from qat_plugin.config.specs import QuantSpec, Scheme
 from qat_plugin.config.targets import Target, target_of
 from qat_plugin.model import tree
-from qat_plugin.model.huggingface import transformers_in
+from qat_plugin.model.blueprint import check_exportable
+from qat_plugin.model.joined import reason_in_group
 from qat_plugin.model.layers import kind_of
 from qat_plugin.model.layers.routers import reason_to_stay_float
 from qat_plugin.model.layout import WeightLayout
@@ -23,6 +24,7 @@ from qat_plugin.training.after_prepare.first_call import watch_first_call
 from qat_plugin.training.dequantize import check_is_float, dequantize
 from qat_plugin.training.fake_quant_cache import cached_attention
 from qat_plugin.training.install import Choice, install, refuse_all_float
+from qat_plugin.training.quantizers.fused import check_fused
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -128,7 +130,10 @@ def choose(
             claimed.update(f"{name}.{part}".lstrip(".") for part in parts)
     patterns = [rule.pattern for rule in rules]
     for name, choice in choices.items():
-        if choice.scheme and (reason := target.reason_for_float(name, modules, choice.scheme, patterns)):
+        if choice.scheme and (
+            reason := target.reason_for_float(name, modules, choice.scheme, patterns)
+            or reason_in_group(name, modules, choice.scheme, target)
+        ):
             choices[name] = choice._replace(scheme=None, float_reason=reason)
     layers = [name for name in choices if kind_of(modules[name])]
     if not layers:
@@ -142,17 +147,12 @@ def choose(
             f"{unmatched[0]!r} matches no layer. Patterns are globs on the names in named_modules(), "
             f"such as {', '.join(map(repr, close))}."
         )
-    _check_networks(model, {modules[name] for name, choice in choices.items() if choice.scheme}, target)
+    check_fused({name: it.scheme for name, it in choices.items() if it.scheme or it.float_reason}, target)
+    if target.rebuilds_from_config:
+        check_exportable(model, {modules[name] for name, choice in choices.items() if choice.scheme}, target)
     for name in cached_attention(modules, rules) if cache else ():
         choices[name] = choices[name]._replace(cache=cache)
     return choices
-
-
-def _check_networks(model: nn.Module, quantized: set[nn.Module], target: Target) -> None:
-    """A float model beside the quantized one, such as a teacher, may be of any architecture."""
-    nets = list(transformers_in(model).values())
-    for net in [net for net in nets if not quantized.isdisjoint(net.modules())] or nets or [model]:
-        target.check_network(net)
 
 
 def _choose_for(

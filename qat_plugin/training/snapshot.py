@@ -19,8 +19,10 @@ from qat_plugin.config.stored import (
 )
 from qat_plugin.config.targets import target_of
 from qat_plugin.config.targets.base import SEVEN_BITS
+from qat_plugin.config.targets.vllm_layers import earlier_siblings
 from qat_plugin.model import sharding, tree
 from qat_plugin.model.hooks import training_only
+from qat_plugin.model.kv_cache import set_cache
 from qat_plugin.model.state import Mode, ModelState, Progress
 from qat_plugin.numerics.signed_scales import SIGNED_FLOAT16
 from qat_plugin.training import moved_weights, snapshot_marks
@@ -28,6 +30,7 @@ from qat_plugin.training.fake_quant_cache import FakeQuantCache
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.install import Choice, install, leave_float
 from qat_plugin.training.placement import points, set_output
+from qat_plugin.training.quantizers.fused import FusedQuantizer
 from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer, ScaleSource
 from qat_plugin.training.snapshot_checks import (
@@ -98,6 +101,11 @@ def take(model: nn.Module) -> Snapshot:
                 "fused": op.activation,
                 "feeds_codes": op.feeds_codes,
                 "multiply_adds": op.multiply_adds,
+                **(
+                    {"siblings": list(op.weight_quantizer.siblings)}
+                    if isinstance(op.weight_quantizer, FusedQuantizer)
+                    else {}
+                ),
                 **({"eight_bits": True} if _has_eight_bits(op) else {}),
                 **(
                     {"param_dtypes": {k: str(v) for k, v in op.param_dtypes.items()}}
@@ -286,6 +294,8 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
             entry["feeds_codes"],
             entry["multiply_adds"],
         )
+        if isinstance(fused := op.weight_quantizer, FusedQuantizer):
+            fused.siblings = tuple(entry.get("siblings") or earlier_siblings(name, fused.siblings))
         if op.weight_quantizer is not None:
             if state.target.bounds_weights(op.scheme):
                 codes = state.target.weight_codes(op.scheme, op.layout.product, op.shape)
@@ -295,7 +305,13 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
             op.input = point(f"{name}:input", op.layout.input_axis, op.shape[1] * op.layout.groups)
     for name, _, attached in tree.attachments(model):
         if isinstance(cache := attached.cache, FakeQuantCache):
-            cache.points = {role: point(f"{name}:{role}", -1) for role in cache.points}
+            roles = (
+                ("keys", "values", "queries")
+                if f"{name}:queries" in snapshot["sites"]
+                else ("keys", "values")
+            )
+            cache.points = {role: point(f"{name}:{role}", -1) for role in roles}
+            set_cache(modules[name], cache)
     for name in snapshot["sites"]:
         if name.endswith(":output"):
             set_output(modules[name.removesuffix(":output")], point(name))

@@ -9,6 +9,7 @@ from qat_plugin.config.presets import EARLIER
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.stored import scheme_from_data, spec_from_data
 from qat_plugin.config.targets.tensorrt import SLOW_FP8
+from qat_plugin.config.targets.vllm import chose_otherwise
 from qat_plugin.model import tree
 from qat_plugin.model.kv_cache import writes_cache
 from qat_plugin.model.layers import kind_of
@@ -121,6 +122,7 @@ def planned_earlier(stored: Mapping[str, Choice], asked: Mapping[str, Choice]) -
             or (now.scheme and was.float_reason in _WRAPPED)
             or (now.scheme and (was.float_reason or "").startswith("only plain LoRA"))
             or (was.scheme and now.float_reason in (ROUTER, SLOW_FP8))
+            or (was.scheme and chose_otherwise(was.scheme, now.scheme, now.float_reason))
             or (now.scheme in EARLIER and was.scheme == EARLIER[now.scheme])
         )
     ]

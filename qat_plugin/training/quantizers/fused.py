@@ -39,7 +39,7 @@ class FusedQuantizer(Quantizer):
 
     def _group(self) -> Iterator[tuple[nn.Module, FakeQuantOp]]:
         for name in self.siblings:
-            for layer in getattr(self.parent, name).modules():  # it may have been wrapped since
+            for layer in self.parent.get_submodule(name).modules():  # it may have been wrapped since
                 if (attached := tree.attachment(layer)) and attached.ops:
                     yield layer, attached.ops_as(FakeQuantOp)["weight"]
                     break
@@ -79,10 +79,11 @@ def share_fused_scales(modules: Mapping[str, nn.Module], target: Target) -> None
         if isinstance(op := getattr(tree.attachment(module), "ops", {}).get("weight"), FakeQuantOp)
     }
     for group in target.fused_groups(ops):
+        parent = group[0].rpartition(".")[0]
         for name in group:
             own = ops[name].weight_quantizer
             if own is not None and has_tensor_scale(own.spec):
                 fused = ops[name].weight_quantizer = object.__new__(FusedQuantizer)
                 vars(fused).update(vars(own))
-                fused.parent = modules[name.rpartition(".")[0]]
-                fused.siblings = tuple(it.rpartition(".")[2] for it in group)
+                fused.parent = modules[parent]
+                fused.siblings = tuple(it.removeprefix(parent).lstrip(".") for it in group)
