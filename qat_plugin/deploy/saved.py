@@ -94,8 +94,8 @@ def check_free(directory: str | os.PathLike[str]) -> None:
     files, root = locate(directory)
     for name in (DESCRIPTION, TENSORS):
         check_replaceable(files, f"{root}/{name}")
-    if name := _foreign_file(files, root):
-        raise FileExistsError(f"{os.fspath(directory)} holds another model's {name}. Name another folder.")
+    if foreign := _foreign_file(files, root):
+        raise FileExistsError(f"{os.fspath(directory)} holds another model's {foreign}. Name another folder.")
 
 
 def _foreign_file(files: Any, root: str) -> str | None:

@@ -121,10 +121,10 @@ def convert(model: ir.Model, nodes: list[ir.Node]) -> None:
         _cast_back(model.graph, value, chosen)
     for node in nodes:
         for position in _positions(node):
-            if (value := node.inputs[position]) is not None:
-                if value not in halves:
-                    halves[value] = _as_half(Editor(model, node), value)
-                node.replace_input_with(position, halves[value])
+            if (source := node.inputs[position]) is not None:
+                if source not in halves:
+                    halves[source] = _as_half(Editor(model, node), source)
+                node.replace_input_with(position, halves[source])
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
 
