@@ -9,7 +9,7 @@ import shutil
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
@@ -78,16 +78,6 @@ def staged_folder(
     check_folder_path(directory)
     with _staging(*locate(directory), last, stale) as folder:
         yield folder
-
-
-def write_together(contents: Mapping[str, Path]) -> None:
-    """Copy local files into the folder of the last, which is the one that readers open first."""
-    directory, last = os.path.split(list(contents)[-1])
-    with staged_folder(directory, last=last) as folder:
-        for path, source in contents.items():
-            copy = folder / path.removeprefix(directory).lstrip("/")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
 
 
 def copy_files(directory: AnyPath, names: Iterable[str], inner: str) -> None:
