@@ -24,10 +24,11 @@ def extend() -> None:
 def _from_checkpoint(checkpoint: Checkpoint, strict: bool | None, build: Callable[[], Any]) -> Any:
     if not _is_quantized(checkpoint):
         return build()
+    weights = checkpoint.get("state_dict", {})  # the module's own hooks may keep them elsewhere
     if strict is False:  # Lightning's warning then names the marks
-        snapshot_marks.mark(checkpoint["state_dict"], checkpoint[snapshot.KEY])
+        snapshot_marks.mark(weights, checkpoint[snapshot.KEY])
         return build()
-    snapshot_marks.unmark(checkpoint["state_dict"])
+    snapshot_marks.unmark(weights)
     module = build()
     if isinstance(module, nn.Module):  # and no data module
         snapshot.restore(module, checkpoint[snapshot.KEY])

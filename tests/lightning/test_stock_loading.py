@@ -91,6 +91,7 @@ def test_strict_false_gives_the_float_weights_and_says_so(trained, program):
     with program(), pytest.warns(UserWarning, match=NAMES_THE_CALL):
         loaded = Classifier.load_from_checkpoint(folder / "full", strict=False)
     assert not tree.is_prepared(loaded) and not differences(loaded.state_dict(), model.state_dict())
+    assert torch.equal(outputs(load_checkpoint(loaded, folder / "full")), outputs(model))
 
 
 def test_a_checkpoint_with_nothing_rounded_is_a_float_one(trained, tmp_path):
