@@ -1,6 +1,7 @@
 """The two fits of an experiment. Each seeds itself, so neither depends on what ran before it."""
 
 import hashlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from lightning import Callback, LightningDataModule, LightningModule, Trainer, s
 from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import DictConfig, OmegaConf
 
-from qat_plugin import QATCallback
+from qat_plugin import QATCallback, lightning_internals
+from qat_plugin.deploy.earlier import keeping_earlier
 from qat_plugin.experiments.config import pretraining
 from qat_plugin.experiments.results import read_results
 from qat_plugin.experiments.resuming import Resumable, StaysFinished
@@ -109,7 +111,10 @@ def _fit(
     resumed = checkpoint if config.resume and checkpoint.exists() else None
     if config.resume and resumed is None and trainer.is_global_zero:
         print(f"There is no {checkpoint} yet, so that fit begins at its first step.")
-    trainer.fit(model, datamodule=build_data(config), ckpt_path=resumed, weights_only=True)
+    # The callback overwrites a model where checkpoints are overwritten, but a `dirpath` may be another run's.
+    overwrites = stage == "qat" and trainer.is_global_zero and not lightning_internals.keeps_versions(trainer)
+    with keeping_earlier(config.dirpath) if overwrites and config.dirpath else nullcontext():
+        trainer.fit(model, datamodule=build_data(config), ckpt_path=resumed, weights_only=True)
     model.trainer = trainer  # under ddp_spawn, only the ranks' copies got it
     return model
 

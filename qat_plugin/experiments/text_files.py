@@ -6,6 +6,7 @@ import json
 import re
 from itertools import zip_longest
 from pathlib import Path
+from typing import Literal
 
 Row = tuple[int, list[str]]  # the line that it ends on, and its cells
 
@@ -150,7 +151,7 @@ def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
 
 
 def _parse(path: Path, text: str, delimiter: str, quoted: bool) -> list[Row]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
     limit = csv.field_size_limit(_LONGEST_CELL)
     try:

@@ -147,6 +147,10 @@ def test_vllm_gets_a_folder_that_transformers_loads(qat_train, chat, results, tm
     assert models["exported"]["size_bytes"] == sum(it.stat().st_size for it in folder.iterdir())
     assert models["exported"]["runtime"] is None
 
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    qat_train(f"resume={run.name}")
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
+
     cached = qat_train(*chat, "engine=vllm", "rules=[]", "kv_cache=fp8") / "compressed-tensors"
     assert json.loads((cached / "config.json").read_text())["quantization_config"]["kv_cache_scheme"]
 

@@ -131,7 +131,7 @@ def test_settings_from_variables_must_be_the_same_to_resume(launch, monkeypatch,
         "--cfg job --resolve model.more=null",
     ],
 )
-@pytest.mark.parametrize("full_error", ["0", "1"])
+@pytest.mark.parametrize("full_error", ["0", pytest.param("1", marks=pytest.mark.slow)])
 def test_errors_and_the_printed_config_hold_none(
     launch, tmp_path, monkeypatch, capsys, arguments, full_error
 ):

@@ -67,6 +67,16 @@ def test_a_new_run_moves_the_old_one_aside_whole(first, again, tmp_path, results
     assert results(first)["scheme"] == "w8a8"
 
 
+@pytest.mark.slow
+def test_a_dirpath_keeps_the_model_of_another_run(qat_train, project, tmp_path):
+    qat_train(*project, *SHORT, "dirpath=quantized")
+    old = integer_weights(tmp_path)
+    qat_train(*project, *SHORT, "dirpath=quantized", "seed=1")
+    assert (
+        (tmp_path / "quantized/earlier-v1/model.safetensors").read_bytes() == old != integer_weights(tmp_path)
+    )
+
+
 def test_in_the_working_directory_only_what_is_in_the_way_is_moved(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "checkpoints").mkdir()
@@ -129,6 +139,7 @@ def test_resume_records_no_setting_of_steps_that_it_does_not_take(first, resume,
     config, overrides = (first / "config.yaml").read_text(), results(first)["overrides"]
     resume("trainer.log_every_n_steps=1", "checkpoint_minutes=1", "model.width=32")
     assert (first / "config.yaml").read_text() == config
+    assert [path.name for path in first.rglob("*") if "-v1" in path.name] == []
     assert results(first)["overrides"] == overrides
     assert "checkpoint_minutes=1" in results(first)["resumed"][0]["overrides"]
 
