@@ -1,5 +1,6 @@
 """Checkpoints within an epoch, and going on from one with the batches that an unbroken run would get."""
 
+import copy
 import random
 import time
 import warnings
@@ -13,8 +14,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from qat_plugin import QATCallback, lightning_internals
+from qat_plugin.config.schedule import Phase
 from qat_plugin.config.stored import check_version
 from qat_plugin.experiments.provenance import fingerprint
+from qat_plugin.model import tree
 
 _VERSION = 1
 
@@ -135,6 +138,33 @@ class Resumable(Callback):
             np.random.set_state(state["numpy"])
             for generator, own in zip(self._generators, state["loaders"], strict=False):
                 generator.set_state(own.cpu())
+
+
+class LateStart(Callback):
+    """Saves to `path` again if quantization only began as the fit ended, after the last checkpoint.
+
+    A resumed fit would lack the batches that compensation had gathered. It goes after the `QATCallback`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._calibrating = False
+        self._place: dict[str, Any] = {}
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._calibrating:  # by now Lightning counts an epoch that `max_steps` cut short as whole
+            checkpoint.update(self._place)
+        else:
+            self._place = {key: copy.deepcopy(checkpoint[key]) for key in ("epoch", "loops")}
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._calibrating = tree.state_of(pl_module).progress.phase == Phase.CALIBRATE
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._calibrating:
+            trainer.save_checkpoint(self._path, weights_only=False)
 
 
 class StaysFinished(Callback):

@@ -15,7 +15,7 @@ from qat_plugin import QATCallback, lightning_internals
 from qat_plugin.deploy.earlier import keeping_earlier
 from qat_plugin.experiments.config import pretraining
 from qat_plugin.experiments.results import read_results
-from qat_plugin.experiments.resuming import Resumable, StaysFinished
+from qat_plugin.experiments.resuming import LateStart, Resumable, StaysFinished
 from qat_plugin.experiments.secrets import hide_in_text
 from qat_plugin.experiments.seven_bits import SevenBits
 from qat_plugin.experiments.trainer_files import TrainerFiles
@@ -84,7 +84,7 @@ def given_weights(config: DictConfig, folder: Path) -> Weights | None:
 
 def fine_tune(config: DictConfig, folder: Path, weights: Weights, qat: QATCallback) -> LightningModule:
     """Return the fake-quantized model. `qat` holds the integer one."""
-    callbacks: list[Callback] = [qat]
+    callbacks: list[Callback] = [qat, LateStart(checkpoint_path(folder, "qat"))]
     if config.seven_bit_weights:
         callbacks.append(SevenBits())
     if config.resume:

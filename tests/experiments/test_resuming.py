@@ -196,6 +196,17 @@ def test_more_steps_go_on_within_the_epoch_that_max_steps_ended(train):
 
 
 @pytest.mark.slow
+def test_a_run_whose_quantization_began_at_its_end_keeps_its_compensation(train, tmp_path):
+    late = ("scheme=w4a8", "compensate=true", "schedule.start=90%", "trainer.max_steps=8")
+    train(*late)
+    first = train(*late)
+    assert train("resume=run1") == []
+    assert same_weights(tmp_path)
+    longer = "trainer.max_steps=14"
+    assert first + train("resume=run1", longer) == train(longer)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["private", "entangled"])
 def test_an_order_that_cannot_be_found_again_gives_a_warning(train, kind):
     train(f"data.kind={kind}")
