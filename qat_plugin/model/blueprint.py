@@ -22,10 +22,8 @@ from qat_plugin.model.huggingface import (
 from qat_plugin.model.layers.base import float_class
 
 # The keys that pruning or resizing by hand leaves behind.
+_DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 _SIZES = (
-    "num_hidden_layers",
-    "num_decoder_layers",
-    "decoder_layers",
     "vocab_size",
     "intermediate_size",
     "moe_intermediate_size",
@@ -107,7 +105,7 @@ def _corrected(net: nn.Module, blueprint: Blueprint) -> tuple[Blueprint, list[Di
     left = list(differences(net, blueprint.skeleton))
     while _wrong_sizes(left):
         trials = []
-        for config in _variants(blueprint.config, {pair for it in left for pair in it.sizes}):
+        for config in _variants(blueprint.config, left):
             with suppress(Exception):  # a config may refuse any value
                 trial = _built(net, config)
                 trials.append((trial, list(differences(net, trial.skeleton))))
@@ -122,9 +120,10 @@ def _wrong_sizes(found: list[Difference]) -> int:
     return sum(len(it.sizes) for it in found)
 
 
-def _variants(config: Any, sizes: set[tuple[int, int]]) -> Iterator[Any]:
+def _variants(config: Any, found: list[Difference]) -> Iterator[Any]:
     """Copies in which one key has changed as one of the sizes has."""
-    for key in (*_SIZES, *_BIASES):
+    for key in (*_DEPTHS, *_SIZES, *_BIASES):
+        sizes = {pair for it in found if it.of_depth == (key in _DEPTHS) for pair in it.sizes}
         old = getattr(config.get_text_config(), key, None)
         if not isinstance(old, int):
             continue

@@ -20,6 +20,8 @@ _SETTINGS = {
     "sliding_window": "sliding_window and layer_types",
     "use_rope": "no_rope_layers",
     "head_dim": "head_dim",
+    "head_size": "num_attention_heads",
+    "attention_head_size": "num_attention_heads",
     "num_key_value_groups": "num_key_value_heads",
     "scaling": "scale of attention",
     "attn_logit_softcapping": "attn_logit_softcapping",
@@ -36,6 +38,7 @@ class Difference(NamedTuple):
     reason: str
     fix: str
     sizes: tuple[tuple[int, int], ...] = ()  # each as the config says it, and as it is
+    of_depth: bool = False  # the sizes count modules
 
 
 def differences(net: nn.Module, skeleton: nn.Module) -> Iterator[Difference]:
@@ -76,15 +79,14 @@ def _other_code(name: str, module: nn.Module, plain: nn.Module) -> Difference | 
     # A converted LoRA layer keeps only a bare Module for its base.
     if cls is nn.Module or (issubclass(cls, own) and cls.forward is own.forward):
         return None
-    alike = None if plain._modules else _computes_alike(layer, plain)
-    if alike or (alike is None and issubclass(cls, own)):
+    if not plain._modules and _computes_alike(layer, plain):
         return None
     reason = f"it is a {cls.__name__}, and the config says {own.__name__}"
     return Difference(name, reason, "Put the model's own module back")
 
 
-def _computes_alike(layer: nn.Module, plain: nn.Module) -> bool | None:
-    """Whether both give one result with the layer's weights. None if `plain` takes no single tensor."""
+def _computes_alike(layer: nn.Module, plain: nn.Module) -> bool:
+    """Whether both give one result for a single tensor, with the layer's weights."""
     weights: dict[str, Tensor] = dict(layer.named_parameters())
     if weights.keys() != dict(plain.named_parameters()).keys():
         return False
@@ -93,27 +95,25 @@ def _computes_alike(layer: nn.Module, plain: nn.Module) -> bool | None:
         x = torch.arange(2, device=like.device)
     else:
         x = torch.linspace(-3, 4, 2 * like.shape[-1], dtype=like.dtype, device=like.device).view(2, -1)
-    with torch.no_grad():
-        try:
+    try:
+        with torch.no_grad():
             expected = functional_call(plain.eval(), weights, x.clone())
-            expected.sum().item()
-        except Exception:
-            return None
-        try:
             return torch.allclose(float_class(layer).forward(layer, x), expected, rtol=2**-6, atol=1e-3)
-        except Exception:
-            return False
+    except Exception:  # one of them takes other arguments
+        return False
 
 
 def _other_length(net: nn.Module, name: str, module: Any, plain: nn.Module) -> Iterator[Difference]:
     if not isinstance(plain, nn.ModuleList | nn.Sequential) or len(module) == len(plain):
         return
-    owner = float_class(deployed_module(net, name.rpartition(".")[0]))
-    # Most decoders run only as many layers as the config says, so more than those do no harm.
-    if len(module) < len(plain) or "num_hidden_layers" not in names_used(owner):
-        reason = f"it has {len(module)} modules, and the config says {len(plain)}"
+    owner = deployed_module(net, name.rpartition(".")[0])
+    running = len(module)
+    if "num_hidden_layers" in names_used(float_class(owner)):  # most decoders run no more layers than that
+        running = min(running, owner.config.num_hidden_layers)
+    if running != len(plain):
+        reason = f"it runs {running} modules, and the config says {len(plain)}"
         fix = "Correct the config's num_hidden_layers, and its lists by layer such as layer_types"
-        yield Difference(name, reason, fix, ((len(plain), len(module)),))
+        yield Difference(name, reason, fix, ((len(plain), running),), of_depth=True)
 
 
 def _other_tensors(name: str, module: nn.Module, plain: nn.Module) -> Iterator[Difference]:

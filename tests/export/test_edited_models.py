@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 from qat_plugin import Rule, export_compressed_tensors, export_gguf, prepare
 from qat_plugin.model import tree
@@ -19,6 +20,11 @@ from tests.models import sqnr
 
 slow = pytest.mark.slow
 ENGINES = ["vllm", "llama.cpp"]
+
+
+def first_is_quick(names):
+    first, *others = names
+    return [first, *(pytest.param(it, marks=slow) for it in others)]
 
 
 def qwen(**options):
@@ -38,12 +44,25 @@ def assert_reloads(model, folder, **options):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("name", first_is_quick(EDITS))
 def test_the_checkpoint_is_the_model_as_edited_by_hand(name, tmp_path):
     EDITS[name](net := qwen())
     before = net.config.to_dict()
     config = assert_reloads(net, tmp_path)
     assert config["tie_word_embeddings"] == (name != "untie_the_head") and net.config.to_dict() == before
+
+
+def test_pruned_experts_change_the_count_of_experts_and_of_nothing_else(tmp_path):
+    block = (net := decoder("mixtral")).model.layers[0].mlp
+    for module, key in (
+        (block.experts, "gate_up_proj"),
+        (block.experts, "down_proj"),
+        (block.gate, "weight"),
+    ):
+        setattr(module, key, nn.Parameter(getattr(module, key)[:2].clone()))
+        module.num_experts = 2
+    config = assert_reloads(net, tmp_path)
+    assert (config["num_local_experts"], config["num_hidden_layers"]) == (2, 1)
 
 
 def sliding():
@@ -56,6 +75,11 @@ def assign(name, value):
     return lambda net: setattr(net.config if owner == "config" else net.get_submodule(owner), key, value)
 
 
+class Silent(Qwen3MLP):
+    def forward(self, x):
+        return 0 * x
+
+
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -66,10 +90,12 @@ class Doubling(nn.Linear):
     ("build", "edit", "message"),
     [
         (qwen, lambda net: narrow_the_mlps(net, slice(1)), r"layers\.0\.mlp.*shape.*intermediate_size"),
+        (lambda: qwen(num_hidden_layers=4), lambda net: narrow_the_mlps(net, slice(3, 4)), r"layers\.3\.mlp"),
         (sliding, drop_a_layer, r"layers\.1\.self_attn.*layer_types"),
         (qwen, assign("model.layers.1", nn.Identity()), "Identity, and the config says Qwen3DecoderLayer"),
         (qwen, assign("model.layers.0.mlp.act_fn", nn.ReLU()), "act_fn.*ReLU"),
         (qwen, assign("lm_head", Doubling(32, 48, bias=False)), "it is a Doubling"),
+        (qwen, lambda net: net.set_submodule("model.layers.0.mlp", Silent(net.config)), "it is a Silent"),
         (qwen, assign("config.rms_norm_eps", 0.1), "rms_norm_eps"),
         (qwen, lambda net: net.config.rope_parameters.update(rope_theta=5.0), "rope_parameters"),
         (lambda: decoder("mixtral"), assign("config.num_experts_per_tok", 1), "num_experts_per_tok"),
@@ -112,7 +138,7 @@ def adapted(net, config):
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("name", first_is_quick(ADAPTERS))
 def test_adapters_on_float_layers_are_merged(name, tmp_path):
     model = adapted(qwen(num_hidden_layers=1), ADAPTERS[name])
     with pytest.WarningsRecorder() as caught:
@@ -158,12 +184,19 @@ def test_a_subclass_that_no_loader_can_build_or_llama_cpp_hold_is_refused_by_pre
             super().__init__(config)
             self.score = nn.Linear(32, 1)
 
+    class Rectified(transformers.Qwen3ForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.layers[0].mlp.act_fn = nn.ReLU()
+
     class Sized(transformers.Qwen3ForCausalLM):
         def __init__(self, config, size):
             super().__init__(config)
 
-    with pytest.raises(ValueError, match="'score.bias' is no tensor of Qwen3ForCausalLM"):
+    with pytest.raises(ValueError, match="'score.bias' is no part of Qwen3ForCausalLM"):
         prepare(Scored(qwen().config), "w4", engine="llama.cpp")
+    with pytest.raises(ValueError, match="act_fn' is no part of"):
+        prepare(Rectified(qwen().config), "w4", engine="llama.cpp")
     with pytest.raises(ValueError, match="cannot build it from its config alone.*size"):
         prepare(Sized(qwen().config, 3), "w4", engine="vllm")
 

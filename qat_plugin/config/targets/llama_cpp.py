@@ -170,19 +170,22 @@ def architecture_of(net: Any) -> Architecture:
             f"The engine 'llama.cpp' cannot run {name} with {obstacle}. Change the model's config, or use "
             "another engine."
         )
-    if type(net).__name__ != name and (extra := _added_weights(net, name)):
+    if type(net).__name__ != name and (extra := _added_parts(net, name)):
         raise ValueError(
-            f"The engine 'llama.cpp' cannot run {type(net).__name__}, whose {min(extra)!r} is no tensor of "
+            f"The engine 'llama.cpp' cannot run {type(net).__name__}, whose {min(extra)!r} is no part of "
             f"{name}. Keep it in a module around the model, or use another engine."
         )
     return ARCHITECTURES[name]
 
 
-def _added_weights(skeleton: Any, base: str) -> set[str]:
-    """Those that a subclass has, and the architecture that it derives from has not."""
+def _added_parts(skeleton: Any, base: str) -> set[str]:
+    """The modules and tensors that a subclass adds to the architecture that it derives from, or replaces."""
     cls: Any = next(it for it in type(skeleton).__mro__ if it.__name__ == base)
     with torch.device("meta"):
-        return skeleton.state_dict().keys() - cls(skeleton.config).state_dict().keys()
+        plain = cls(skeleton.config)
+    classes = {name: type(it) for name, it in plain.named_modules() if name}
+    replaced = {name for name, it in skeleton.named_modules() if classes.get(name, type(it)) is not type(it)}
+    return replaced | (skeleton.state_dict().keys() - plain.state_dict().keys())
 
 
 def rope_of(config: Any) -> Mapping[str, Any]:
