@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace  # TensorBoard and the old ONNX exporter use it; torch 2.16 made it private
 
 from qat_plugin import QATCallback, calibrate, convert, prepare
 from qat_plugin.inference.kernels import compiled
@@ -46,7 +47,7 @@ def through_onnx(model, x):
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8-dynamic", "nvfp4"])
-@pytest.mark.parametrize("capture", [torch.jit.trace, through_onnx])
+@pytest.mark.parametrize("capture", [trace, through_onnx])
 def test_a_trace_gives_the_models_values_on_new_inputs(scheme, capture):
     model, x = calibrated(scheme), images(3, seed=1)
     assert sqnr(model(x), capture(model, images())(x)) > 80
@@ -55,7 +56,7 @@ def test_a_trace_gives_the_models_values_on_new_inputs(scheme, capture):
 @pytest.mark.parametrize(
     "capture",
     [
-        torch.jit.trace,
+        trace,
         lambda model, x: make_fx(model)(x),
         lambda model, x: lambda x: torch.func.vmap(model)(x[None])[0],
     ],
@@ -71,7 +72,7 @@ def test_a_converted_model_is_followed_in_float_and_says_so(capture):
 @torch.no_grad()
 def test_a_traced_lookup_follows_its_indices(engine):
     model = prepare(nn.Sequential(nn.Embedding(9, 32), nn.Linear(32, 4)), "w4").eval()
-    traced, indices = torch.jit.trace(convert(model, engine=engine), torch.arange(3)), torch.tensor([8, 5])
+    traced, indices = trace(convert(model, engine=engine), torch.arange(3)), torch.tensor([8, 5])
     assert sqnr(model(indices), traced(indices)) > 80
 
 

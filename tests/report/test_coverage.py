@@ -80,7 +80,7 @@ def test_every_spelling_of_a_product_is_counted(name, mode):
 
 
 def test_products_in_a_scripted_submodule_are_counted():
-    model = Then(torch.jit.script(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))))
+    model = Then(torch.jit._script.script(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))))
     assert coverage(calibrate(prepare(model), [torch.randn(4, 8)])).multiply_adds == 1 / 5
 
 

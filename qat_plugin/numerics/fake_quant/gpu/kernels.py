@@ -109,9 +109,10 @@ def round_by_range(
     if rule.two_level and walk.layout != "tensor":
         largest = tl.load(found)
     scale, zero_point = qparams(low, high, scale, largest, grid, rule)
-    tl.store(scales + tile, scale, (tile < tiles) & (piece == 0))
+    writes = tl.where(piece == 0, tile, tiles) < tiles  # Triton 3.9's interpreter mistypes `&` with a scalar
+    tl.store(scales + tile, scale, writes)
     if zero_points is not None:
-        tl.store(zero_points + tile, zero_point, (tile < tiles) & (piece == 0))
+        tl.store(zero_points + tile, zero_point, writes)
     for step in range(steps):
         offsets, valid = _elements(
             tile, (piece * steps + step) * walk.chunk, tiles, width, length, inner, walk
