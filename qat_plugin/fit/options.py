@@ -11,7 +11,7 @@ from qat_plugin import lightning_internals
 from qat_plugin.config.distill import Distill, Distilled, resolve_distill
 from qat_plugin.config.schedule import Phase, Schedule, Time, Timeline
 from qat_plugin.config.values import check_flags
-from qat_plugin.model import sharding, tree
+from qat_plugin.model import batchnorm, sharding, tree
 from qat_plugin.report.monitor import Logs, Monitor
 from qat_plugin.training.after_prepare.changes import check_has_values
 from qat_plugin.training.driver import Driver
@@ -25,6 +25,7 @@ from qat_plugin.training.techniques.distillation import Distillation
 from qat_plugin.training.techniques.equalization import Equalization
 from qat_plugin.training.techniques.reconstruction.reconstruction import Reconstruction
 from qat_plugin.training.techniques.reestimation import Reestimation
+from qat_plugin.training.techniques.stale_statistics import StaleStatistics
 from qat_plugin.training.techniques.teachers import check_apart
 
 
@@ -76,10 +77,13 @@ class Options:
         check_has_values(model)
         self._warn_of_no_effect(model)
         starting_point = self._starting_point(model, host, timeline)
-        monitor = Monitor(model, host, step, logs, isinstance(starting_point, Compensation))
+        moves_weights = isinstance(starting_point, Compensation)
+        has_norms = batchnorm.find(model) and any(tree.weight_ops(model))
+        monitor = Monitor(model, host, step, logs, moves_weights)
         techniques: list[Technique | None] = [
             monitor,
             Equalization(model, host) if self.equalize else None,
+            StaleStatistics(model, host, moves_weights) if has_norms else None,
             starting_point,
             Distillation(model, host, teacher, it) if (it := resolve_distill(self.distill)) else None,
             Reestimation(model, host) if Reestimation.suits(model) else None,

@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -165,11 +165,9 @@ class QATCallback(spawn.KeepsResults, Callback):
             )
         if self._copies is not None:
             self._copies.update(search=batch_idx == 0)
-        state, self._step = self._driver.state, trainer.global_step
-        before = state.progress.phase
-        host.begin_batch(trainer, self._driver, batch_idx)
-        if self._best and before < Phase.FAKE_QUANT <= state.progress.phase:
-            lightning_internals.forget_ranking(trainer)  # float scores would win for good
+        self._step = trainer.global_step
+        with self._ranking_anew_at_the_start(trainer, self._driver):
+            host.begin_batch(trainer, self._driver, batch_idx)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._driver is not None:
@@ -189,7 +187,8 @@ class QATCallback(spawn.KeepsResults, Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._driver is not None:
-            self._driver.end_batch(steps=trainer.global_step - self._step)
+            with self._ranking_anew_at_the_start(trainer, self._driver):
+                self._driver.end_batch(steps=trainer.global_step - self._step)
         if self._copies is not None:
             self._copies.update()
 
@@ -259,6 +258,14 @@ class QATCallback(spawn.KeepsResults, Callback):
     @property
     def _holds_batches(self) -> bool:
         return self._driver is not None and any(it.holds_batches for it in self._driver.techniques)
+
+    @contextmanager
+    def _ranking_anew_at_the_start(self, trainer: Trainer, driver: Driver) -> Iterator[None]:
+        """If fake quantization starts meanwhile, forget the float scores, which would win for good."""
+        before = driver.state.progress.phase
+        yield
+        if self._best and before < Phase.FAKE_QUANT <= driver.state.progress.phase:
+            lightning_internals.forget_ranking(trainer)
 
     def _stop(self) -> None:
         if self._driver is not None:

@@ -1,7 +1,7 @@
 """Finding, freezing and folding BatchNorm, and the int32 bias that it is folded into."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from qat_plugin.numerics.tensor import along
 
 # Half of int32's range, which leaves the other half to the sum of products.
 BIAS_LIMIT = 2**30
+_MOMENTUM = 0.1
 
 
 def is_foldable(module: nn.Module) -> bool:
@@ -125,14 +126,29 @@ def find(model: nn.Module) -> dict[str, _BatchNorm]:
     }
 
 
-@contextmanager
-def frozen(norms: Iterable[_BatchNorm]) -> Iterator[None]:
+def frozen(norms: Iterable[_BatchNorm]) -> AbstractContextManager[None]:
     """For one batch only, so that between batches every module is in the mode that its owner chose."""
-    live = [norm for norm in norms if norm.training]
-    for norm in live:
-        vars(norm)["training"] = False
+    return _changed([norm for norm in norms if norm.training], training=False)
+
+
+def following_closely(norms: Iterable[_BatchNorm]) -> AbstractContextManager[None]:
+    """For one batch, move the running statistics at least at torch's default rate, unless they are held."""
+    slow = [norm for norm in norms if norm.momentum is None or 0 < norm.momentum < _MOMENTUM]
+    return _changed(slow, momentum=_MOMENTUM)
+
+
+def on_batch_statistics(norms: Iterable[_BatchNorm]) -> AbstractContextManager[None]:
+    """Normalize as in training, and leave the running statistics as they are."""
+    return _changed(list(norms), training=True, track_running_stats=False)
+
+
+@contextmanager
+def _changed(norms: Sequence[_BatchNorm], **settings: object) -> Iterator[None]:
+    before = [{key: vars(norm)[key] for key in settings} for norm in norms]
+    for norm in norms:
+        vars(norm).update(settings)
     try:
         yield
     finally:
-        for norm in live:
-            vars(norm)["training"] = True
+        for norm, kept in zip(norms, before, strict=True):
+            vars(norm).update(kept)

@@ -51,6 +51,7 @@ class Mode:
     measure: bool = False  # quantizers note their error, for the logs
     skip: frozenset[WeightOp] = frozenset()  # these compute in float
     on_quantize: Callable[..., None] | None = None  # gets (quantizer, x, result, scale, zero_point)
+    on_observe: Callable[..., None] | None = None  # gets (quantizer, x, bounds), in place of the quantizer
     on_product: Callable[[Any, Tensor, Tensor], None] | None = None  # gets (op, x, output)
     recorder: LayerRecorder | None = None
     batched: BatchedWork | None = None
@@ -67,6 +68,9 @@ class Progress:
     float_products: dict[str, int] = field(default_factory=dict)  # multiply-adds outside any QAT layer
     notes: list[str] = field(default_factory=list)  # for the plan: what was equalized or compensated
     range_notes: tuple[str, ...] = ()  # for the plan: which ranges were left out, or erase something
+    # By BatchNorm, the statistics of the last batches before its own are relied on. It is never edited.
+    batch_statistics: Mapping[str, Tensor] | None = None
+    norms_stay_live: bool = False  # the default freeze of BatchNorm was called off
 
 
 @dataclass(eq=False)

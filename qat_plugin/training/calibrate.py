@@ -1,7 +1,7 @@
 """Setting ranges without a Trainer."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -14,8 +14,10 @@ from qat_plugin.model import tree
 from qat_plugin.model.calls import Call, aside
 from qat_plugin.model.flow.record import recording
 from qat_plugin.training.host import Host
+from qat_plugin.training.quantizers.pooling import Pools
 from qat_plugin.training.quantizers.ranges import Ranges
-from qat_plugin.training.techniques.compensation import compensate_model
+from qat_plugin.training.technique import Technique
+from qat_plugin.training.techniques.compensating import compensate_model
 from qat_plugin.training.techniques.equalization import Equalization
 from qat_plugin.training.techniques.movable import warn_of_moving_a_base
 from qat_plugin.training.techniques.reconstruction.reconstruction import reconstructing
@@ -35,7 +37,7 @@ def calibrate(
     """Set a prepared model's ranges from sample inputs, in place, and return it, ready for `convert`.
 
     The model runs in eval mode, without gradients. The first batch also shows its data flow, which decides
-    where quantizers go.
+    where quantizers go. A range comes from all samples together, but for rare ones far beyond the others.
 
     Args:
         model: What `prepare` returned.
@@ -58,36 +60,36 @@ def calibrate(
     calls: list[Call] = []
     if compensate:
         warn_of_moving_a_base(model)
-    ranges, steps_before = Ranges(model), state.progress.observed_steps
+    pools = Pools(model)
     with torch.inference_mode(False), aside(model, quantize=False, observe=True):
         for batch in batches:
             run = partial(call, model, batch)
             if compensate:
                 calls.append(as_call(batch).to("cpu"))
-            if state.progress.planned:
-                run()
-            else:
-                with recording(model) as recorder:
-                    run()
-                plan_from(
-                    model,
-                    [recorder.record],
-                    recorder.samples,
-                    run,
-                    [Equalization(model, host)] if equalize else [],
-                )
-                ranges = Ranges(model)
-            ranges.commit()
-    if state.progress.observed_steps == steps_before:
-        raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
+            if not state.progress.planned:
+                _plan(model, run, [Equalization(model, host)] if equalize else [])
+            pools.observe(run, as_call(batch))
+        if not pools.batches:
+            raise ValueError("calibrate got no batches. Pass some of the training inputs, such as [x1, x2].")
+        pools.set_ranges()
     if compensate:  # unlike a fit, also on a model that is fake-quantized already
         showing = Host(print=partial(print, file=sys.stderr, flush=True))
         with reconstructing(model, calls, showing) if reconstruct else nullcontext():
             compensate_model(model, calls, host)
             start_quantizing(model)  # so an interruption from here on leaves a whole model
     start_quantizing(model)
-    ranges.warn_of_odd_batches()
+    Ranges(model).warn_of_odd_batches()
     return model
+
+
+def _plan(model: nn.Module, run: Callable[[], object], techniques: Sequence[Technique]) -> None:
+    """Place the quantizers by one run. What they see meanwhile is not kept, as some come only after it."""
+    with recording(model) as recorder:
+        run()
+    plan_from(model, [recorder.record], recorder.samples, run, techniques)
+    ranges = Ranges(model)
+    ranges.set_windows(Host())
+    ranges.discard()
 
 
 def call(model: nn.Module, batch: Any) -> Any:

@@ -58,6 +58,8 @@ class Driver:
         self._batch: Batch | None = None
         self._recorder: Recorder | None = None
         self._learns, self._saw_optimizer = True, False
+        self._starts_from_batches = any(technique.starts_from_batches for technique in techniques)
+        self._own_steps = 0  # of calibration, without those before a resume
 
     def begin_batch(
         self,
@@ -75,7 +77,7 @@ class Driver:
         state, progress = self.state, self.state.progress
         phase = progress.phase
         if opens_step or self._entered is None:
-            self._now, phase = now, self._timeline.phase(now, progress.observed_steps)
+            self._now, phase = now, self._phase_at(now)
         # A model that has been fake-quantized stays so, whatever the schedule of a later fit.
         phase = max(phase, min(progress.phase, Phase.FAKE_QUANT))
         if opens_phase := self._entered != (phase, state.generation):
@@ -97,7 +99,8 @@ class Driver:
         scope.enter_context(state.using(in_step=True, observe=Phase.FLOAT < phase < Phase.QPARAMS_FROZEN))
         scope.enter_context(state.using(batched=Batched(self._ranges.weights)))
         if learns and phase >= Phase.BN_FROZEN and self._timeline.freeze_bn != NEVER:
-            scope.enter_context(batchnorm.frozen(self._norms))
+            treat = batchnorm.following_closely if progress.norms_stay_live else batchnorm.frozen
+            scope.enter_context(treat(self._norms))
         for technique in self.techniques:
             technique.on_batch(self._batch)
         if records:
@@ -146,11 +149,17 @@ class Driver:
                     batch.loss_scale, self._gradients.take() if self._saw_optimizer else None
                 )
             self._ranges.commit()
+            self._own_steps += 1
             self._follow_learned()
         for technique in self.techniques:
             technique.on_batch_end(batch, steps)
         self.calls.forget()
         self._saw_optimizer = False
+        if steps and self._starts_from_batches and self.state.progress.phase == Phase.CALIBRATE:
+            # Now, and not as the next batch begins: a checkpoint between the two would lose the batches.
+            upcoming = Time(self._now.steps + steps, self._now.epochs + 1 / self._timeline.steps_per_epoch)
+            if self._phase_at(upcoming) >= Phase.FAKE_QUANT:
+                start_quantizing(self.model, self.techniques, self.host)
 
     def cancel_batch(self) -> None:
         """Leave a batch that will have no end. What the step has gathered so far stays."""
@@ -187,6 +196,13 @@ class Driver:
         self.state.references = None
         self._ranges.warn_of_odd_batches()
 
+    def _phase_at(self, now: Time) -> Phase:
+        """A fit that resumes just before a start that needs batches first calibrates again, to get some."""
+        observed = self.state.progress.observed_steps
+        if self._starts_from_batches and self.state.progress.phase < Phase.FAKE_QUANT:
+            observed = min(observed, self._own_steps + 1)  # the step that records gives none anyway
+        return self._timeline.phase(now, observed)
+
     def _plan(self, recorder: Recorder) -> None:
         def rerun() -> None:
             with self.host.autocast():
@@ -198,6 +214,7 @@ class Driver:
         if any(record.calls or record.nodes for record in records):
             plan_from(self.model, records, recorder.samples, rerun, self.techniques)
             self._enter(self.state.progress.phase)
+            self._ranges.set_windows(self.host)
 
     def _enter(self, phase: Phase) -> None:
         state, ranges = self.state, Ranges(self.model, self.host.reduce_max)
@@ -211,6 +228,8 @@ class Driver:
         state.switch(quantize=False)
         state.references = state.references or References.of(self.model)
         if state.progress.phase < Phase.BN_FROZEN <= phase:
+            for technique in self.techniques:
+                technique.on_freeze()
             share_statistics(self.model, self.host)
         if phase >= Phase.FAKE_QUANT:
             start_quantizing(self.model, self.techniques, self.host)

@@ -82,6 +82,18 @@ def set_output(module: nn.Module, point: OutputPoint | None) -> None:
         module.register_forward_hook(point.on_output)
 
 
+def unquantize_output(model: nn.Module, name: str) -> None:
+    """Take the quantizer off a module's output after the plan. Layers that shared it quantize their input."""
+    module = tree.named_modules(model)[name]
+    output = tree.attach(module).output
+    assert isinstance(output, QuantizationPoint)
+    set_output(module, None)
+    for _, point in points(model):
+        if point.quantizer is output.quantizer:
+            point.follows = False
+    tree.state_of(model).generation += 1
+
+
 def points(model: nn.Module) -> Iterator[tuple[str, QuantizationPoint]]:
     for name, _, attached in tree.attachments(model):
         for key, op in attached.ops_as(FakeQuantOp).items():

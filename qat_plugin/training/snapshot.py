@@ -31,6 +31,7 @@ from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.install import Choice, install, leave_float
 from qat_plugin.training.placement import points, set_output
 from qat_plugin.training.quantizers.fused import FusedQuantizer
+from qat_plugin.training.quantizers.leaps import RECENT_STEPS
 from qat_plugin.training.quantizers.points import QuantizationPoint
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer, ScaleSource
 from qat_plugin.training.snapshot_checks import (
@@ -45,13 +46,14 @@ from qat_plugin.training.snapshot_checks import (
 KEY = "qat_plugin"
 VERSION = 1
 _DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
-_TENSORS = ("scale", "zero_point", "scale_moments", "zero_point_moments", "range", "count", "rejected")
 # Unrelated weights lie at least their own norm apart.
 _OWN_WEIGHTS = 0.5
 _MISSING = (
     "quantizer state: the model's scales were found for other weights; load these before prepare, or pass "
     "strict=False to keep those scales"
 )
+_QPARAMS = ("scale", "zero_point", "scale_moments", "zero_point_moments")
+_TENSORS = (*_QPARAMS, "range", "count", "rejected", "recent")
 
 
 def take(model: nn.Module) -> Snapshot:
@@ -83,6 +85,8 @@ def take(model: nn.Module) -> Snapshot:
         **({"range_notes": list(state.progress.range_notes)} if state.progress.range_notes else {}),
         "observed_steps": state.progress.observed_steps,
         "float_products": dict(state.progress.float_products),
+        "norms_stay_live": state.progress.norms_stay_live,
+        "batch_statistics": {name: it.cpu() for name, it in (state.progress.batch_statistics or {}).items()},
         "modules": {
             name: {
                 "scheme": scheme_to_data(it.scheme),
@@ -318,6 +322,8 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
     state.progress.planned, state.progress.observed_steps = snapshot["planned"], snapshot["observed_steps"]
     state.progress.phase, state.progress.origin = Phase[snapshot["phase"]], origin_in(snapshot)
     state.progress.float_products = dict(snapshot["float_products"])
+    state.progress.norms_stay_live = bool(snapshot.get("norms_stay_live"))
+    state.progress.batch_statistics = dict(snapshot.get("batch_statistics", {})) or None
     state.progress.notes, state.progress.range_notes = (
         list(snapshot["notes"]),
         tuple(snapshot.get("range_notes", ())),
@@ -350,6 +356,7 @@ def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:
         "spec": spec_to_data(quantizer.spec),
         "observes": is_activation and quantizer.source in (ScaleSource.OBSERVED, ScaleSource.LEARNED),
         "settled": quantizer.pinned and not is_activation,
+        "window": getattr(quantizer, "window", 1),
         **{key: value.detach().to("cpu", copy=True) for key, value in tensors.items() if value is not None},
     }
 
@@ -365,6 +372,7 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
         )
     shapes = {"zero_point": scale_shape, "range": (2, *scale_shape), "count": (), "rejected": (2,)}
     shapes |= dict.fromkeys(("scale_moments", "zero_point_moments"), (3, math.prod(scale_shape)))
+    shapes["recent"] = (RECENT_STEPS, 2, *scale_shape)
     for key, shape in shapes.items():
         if key in data and data[key].shape != shape:
             raise ValueError(f"The saved {key} of {quantizer.name} is damaged. Restore the file from a copy.")
@@ -373,3 +381,5 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
             setattr(quantizer, key, data[key].to(quantizer.error, copy=True) if key in data else None)
     is_activation = isinstance(quantizer, ActivationQuantizer)
     quantizer.pinned = not data["observes"] if is_activation else data.get("settled", False)
+    if isinstance(quantizer, ActivationQuantizer):
+        quantizer.window = min(max(int(data.get("window", 1)), 1), RECENT_STEPS)

@@ -37,6 +37,8 @@ class Technique:
 
     # How many steps calibration must last for this technique's sake.
     calibration_steps = 0
+    # Whether `on_start` needs the batches before it, which no checkpoint holds.
+    starts_from_batches = False
 
     @property
     def holds_batches(self) -> bool:
@@ -60,3 +62,6 @@ class Technique:
 
     def on_start(self) -> None:
         """Fake quantization is about to begin. A resumed fit is past this."""
+
+    def on_freeze(self) -> None:
+        """BatchNorm's statistics are about to stop moving, if the schedule freezes them."""

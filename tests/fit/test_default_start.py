@@ -130,4 +130,5 @@ def test_equalize_on_a_second_fit_still_says_that_it_has_no_effect(net):
 
 def test_the_callback_has_the_same_default(tmp_path):
     trainer(tmp_path, QATCallback("w4a4"), max_epochs=1).fit(model := Classifier(), loader(8))
-    assert "compensated in 4 weights" in describe_plan(model)
+    pinned = [op.weight_quantizer.pinned for *_, op in tree.weight_ops(model)]
+    assert any(pinned) and f"compensated in {sum(pinned)} weights" in describe_plan(model)

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.utils import parametrizations
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from qat_plugin import (
     MSE,
@@ -24,7 +24,7 @@ from qat_plugin.report.summary import describe_plan
 from qat_plugin.training.quantizers.ranges import Ranges
 from qat_plugin.training.techniques import compensation, scale_search
 from qat_plugin.training.techniques.compensated_rounding import DAMPING
-from tests.models import Classifier, loader, sqnr, trainer
+from tests.models import Classifier, sqnr, trainer
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,8 @@ def correlated(rows=256, width=96):
     return torch.randn(rows, 8) @ mixing + 0.1 * torch.randn(rows, width)
 
 
-def test_each_column_is_rounded_from_the_least_squares_answer_to_the_earlier_errors():
+def test_each_column_is_rounded_from_the_least_squares_answer_to_the_earlier_errors(monkeypatch):
+    monkeypatch.setattr("qat_plugin.training.techniques.moments._HELD_OUT_SHARE", 0)
     layer, x, scale = nn.Linear(96, 5, bias=False), correlated(), 0.02
     original, moments = layer.weight.detach().double().clone(), x.double().T @ x.double()
     power = moments.diagonal().clone()
@@ -142,8 +143,14 @@ def test_compensating_again_warns_and_changes_nothing():
 @pytest.mark.parametrize(("start", "batches"), [(0, 6), ("100%", 12)])
 def test_short_epochs_and_a_fit_that_ends_in_calibration_compensate(tmp_path, start, batches):
     model, qat = Classifier(flat_net()), QATCallback("w4", schedule=Schedule(start), compensate=True)
-    trainer(tmp_path, qat, max_epochs=1).fit(model, loader(batches))
-    assert "compensated in 2 weights" in describe_plan(model)
+    trainer(tmp_path, qat, max_epochs=1).fit(model, correlated_loader(batches))
+    assert Ranges(model).quantizers[0].pinned and "no input was seen" not in describe_plan(model)
+
+
+def correlated_loader(batches):
+    """Compensation gains nothing on white noise."""
+    x = correlated(16 * batches, 192)
+    return DataLoader(TensorDataset(x, torch.arange(len(x)) % 4), 16)
 
 
 def flat_net():
@@ -162,10 +169,12 @@ class Weighted(Classifier):
 
 def test_a_fit_counts_the_rows_of_the_steps_before_the_start_by_their_gradients(tmp_path, monkeypatch):
     monkeypatch.setattr(compensation, "STEPS", 7)
+    monkeypatch.setattr("qat_plugin.training.techniques.moments._HELD_OUT_SHARE", 0)
     model = Weighted(nn.Linear(96, 8, bias=False))
     batches = [(torch.randn(2, 8, 96), torch.rand(2, 8) ** 3) for _ in range(16)]
     # Of the steps 5 to 11, step 8 begins the calibration and records the data flow.
-    rows = [x * y[..., None] / y.square().mean().sqrt() for x, y in (*batches[5:8], *batches[9:12])]
+    kept = (*batches[5:8], *batches[9:12])
+    rows = [x * (y.square() / y.square().mean() + 0.05).sqrt()[..., None] for x, y in kept]
     expected = calibrate(prepare(copy.deepcopy(model.net), "w4"), rows, compensate=True)
     qat = QATCallback("w4", schedule=Schedule(12, 16, 16), compensate=True)
     trainer(tmp_path, qat, max_epochs=1).fit(model, DataLoader(batches, batch_size=None))
@@ -174,12 +183,14 @@ def test_a_fit_counts_the_rows_of_the_steps_before_the_start_by_their_gradients(
 
 
 def test_a_run_resumed_after_the_start_keeps_the_scales_that_the_codes_were_chosen_for(tmp_path):
+    data = correlated_loader(12)
+
     def fit(*callbacks, checkpoint=None):
         model, qat = (
             Classifier(flat_net()),
             QATCallback("w4", schedule=Schedule(0, None, None), compensate=True),
         )
-        trainer(tmp_path, qat, *callbacks, max_epochs=2).fit(model, loader(12), ckpt_path=checkpoint)
+        trainer(tmp_path, qat, *callbacks, max_epochs=2).fit(model, data, ckpt_path=checkpoint)
         return [*model.parameters()], [q.scale for q in Ranges(model).quantizers]
 
     unbroken = fit(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))

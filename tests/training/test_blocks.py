@@ -72,3 +72,49 @@ def test_a_stack_of_blocks_costs_two_passes_however_deep():
     model[0][0].conv1.register_forward_hook(lambda *_: runs.append(1))
     blocks = Blocks(model, [Call("", (images(2),), {})])
     assert [len(blocks.inputs(name)) for name in blocks.names] == [1] * 6 and len(runs) == 2
+
+
+class Between(nn.Module):
+    def __init__(self, join, depth):
+        super().__init__()
+        self.join = join
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(depth))
+        self.norms = nn.ModuleList(nn.LayerNorm(4) for _ in range(depth))
+        self.gain = nn.Parameter(torch.rand(4))
+
+    def forward(self, first):
+        x = first
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            x = self.join(self, layer, norm, x, first)
+        return x
+
+
+def written_into(model, layer, norm, x, first):
+    result = torch.zeros_like(x)
+    result[:, :2] = layer(x)[:, 2:]
+    return result.add_(1)
+
+
+JOINS = {
+    "function": lambda model, layer, norm, x, first: layer(x).tanh(),
+    "residual": lambda model, layer, norm, x, first: x + layer(norm(x)) * model.gain,
+    "long skip": lambda model, layer, norm, x, first: layer(x).relu_() + first,
+    "write": written_into,
+    "number": lambda model, layer, norm, x, first: layer(x) / first.max().item(),
+    "numpy": lambda model, layer, norm, x, first: torch.from_numpy(layer(x).numpy() / 2),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+@torch.no_grad()
+def test_whatever_lies_between_blocks_is_played_once(join):
+    model, x, runs = prepare(Between(JOINS[join], 6), "w4").eval(), torch.randn(3, 4), []
+    calibrate(model, [x])
+    blocks = Blocks(model, [Call("", (x,), {})])
+    for name in blocks.names:
+        with model.layers[0].register_forward_hook(lambda *_: runs.append(1)):
+            (call,) = blocks.inputs(name)
+        assert call.args[0].equal(seen_by(model.get_submodule(name), model, [x])[0][0])
+        model.get_submodule(name).weight.mul_(1.5)
+    assert len(blocks.names) == 6
+    assert len(runs) == 1 or join == "numpy"  # which no tape can follow, so the model runs from the top

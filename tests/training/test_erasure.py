@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from qat_plugin import Percentile, QATCallback, QuantSpec, Rule, Scheme, calibrate, convert, prepare
+from qat_plugin import Percentile, QATCallback, QATLoop, QuantSpec, Rule, Scheme, calibrate, convert, prepare
 from qat_plugin.model import tree
 from qat_plugin.model.flow.record import recording
 from qat_plugin.report.summary import coverage, describe_plan
@@ -133,10 +133,21 @@ def test_a_mask_on_one_rank_decides_for_all():
     assert plans[0] == plans[1] and "masked:output stays float" in plans[0]
 
 
-def test_a_mask_that_only_a_later_batch_has_is_warned_of():
-    with pytest.warns(UserWarning, match="A later batch widened masked:output"):
-        model = calibrate(prepare(masked_scores(-1e4)), [torch.rand(32, 8), torch.randn(32, 8)])
-    assert "widened masked:output" in describe_plan(model)
+@pytest.mark.parametrize("fill", [-1e4, -torch.inf])
+@pytest.mark.parametrize("fits", [False, True])
+@pytest.mark.filterwarnings("ignore:.*got a training batch")
+def test_scores_beside_a_mask_that_only_a_later_batch_has_survive(fill, fits):
+    net, x = masked_scores(fill), torch.randn(32, 8)
+    batches, model = [torch.rand(32, 8), *torch.randn(15, 32, 8)], copy.deepcopy(net)
+    if fits:
+        loop = QATLoop(model, total_steps=len(batches))
+        for batch in batches:
+            with loop.step():
+                model(batch)
+    else:
+        calibrate(prepare(model), batches)
+    assert sqnr(net(x), convert(model)(x)) > 25
+    assert "masked:output stays float, as a later batch" in describe_plan(model)
 
 
 def test_input_features_of_unlike_sizes_are_named():

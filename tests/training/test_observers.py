@@ -5,7 +5,19 @@ import pytest
 import torch
 from torch import nn
 
-from qat_plugin import EMA, MSE, Fixed, MinMax, Percentile, QuantSpec, Scheme, calibrate, convert, prepare
+from qat_plugin import (
+    EMA,
+    MSE,
+    Fixed,
+    MinMax,
+    Percentile,
+    QATLoop,
+    QuantSpec,
+    Scheme,
+    calibrate,
+    convert,
+    prepare,
+)
 from tests.models import Net, images
 
 
@@ -27,9 +39,14 @@ def test_min_max_covers_every_batch():
 
 
 def test_ema_starts_as_a_mean_and_then_decays():
-    highs = [2.0, 4.0, 11.0]
-    quantizer = observed(EMA(0.5), [torch.tensor([[0.0, high]]) for high in highs])
-    assert covered(quantizer) == pytest.approx([0, 0.5 * 3 + 0.5 * 11])
+    highs = [3.0, 4.0, 11.0]
+    layer = nn.Linear(2, 2)
+    loop = QATLoop(layer, Scheme(None, QuantSpec("uint8", qparams=EMA(0.5), symmetric=False)), total_steps=9)
+    for high in highs:
+        with loop.step():
+            layer(torch.tensor([[0.0, high]]).expand(2**12, 2))
+    quantizer = layer._qat.ops["weight"].input.quantizer
+    assert covered(quantizer) == pytest.approx([0, 0.5 * 3.5 + 0.5 * 11])
 
 
 def test_percentile_agrees_with_numpy():

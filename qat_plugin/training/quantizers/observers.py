@@ -28,6 +28,14 @@ def estimate_range(x: Tensor, spec: QuantSpec, codes: Format, tiling: Tiling) ->
             ends.insert(0, estimate_range(x[:, :-tail], spec, codes, tiling))
         return torch.cat([it[0] for it in ends], 1), torch.cat([it[1] for it in ends], 1)
     rows = thin(tiling.rows(torch.cat([x, pairs.sums(x)], 1) if codes.paired else x)).float()
+    return search_range(rows, low, high, spec, codes)
+
+
+def search_range(
+    rows: Tensor, low: Tensor, high: Tensor, spec: QuantSpec, codes: Format
+) -> tuple[Tensor, Tensor]:
+    """Pull in each pair of extremes as the spec's observer says. `rows` has some of each pair's values."""
+    observer = observer_of(spec.qparams)
     if isinstance(observer, MSE):
         return least_error(rows, low, high, spec, codes)
     assert isinstance(observer, Percentile), f"{observer} needs a branch here"

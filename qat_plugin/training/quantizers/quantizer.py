@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat_plugin.config.qparams import Dynamic, Fixed, Learned, Searched, observer_of
+from qat_plugin.config.qparams import Dynamic, Fixed, Learned, MinMax, Searched, observer_of
 from qat_plugin.config.specs import QuantSpec
 from qat_plugin.model.layout import Qparams, activation_tiling
 from qat_plugin.model.state import ModelState
@@ -219,6 +219,9 @@ class ActivationQuantizer(Quantizer):
 
     # Ends that `seen` still lacks. On an accelerator, `merging.py` adds those of all quantizers at once.
     notes: tuple[tuple[Tensor, Tensor, Bounds], ...] = ()
+    recent: Tensor | None = None  # the last steps' ranges, by which `leaps.py` judges the next
+    window = 1  # how many steps are taken together, where one has few values
+    values = 0  # how many it saw while the data flow was recorded
 
     def __init__(
         self, name: str, spec: QuantSpec, channel_axis: int, channels: int, state: ModelState
@@ -229,7 +232,7 @@ class ActivationQuantizer(Quantizer):
         self.seen = _filled((2, *shape), -math.inf)
         self.range = _filled((2, *shape), 0)
         self.count = _filled((), 0)  # steps merged into the range
-        self.rejected = _filled((2,), 0)  # steps left out: not finite, or all zeros before any other
+        self.rejected = _filled((2,), 0)  # steps left out: leaps or not finite, and zeros before any other
         if isinstance(spec.qparams, Fixed):
             self.hold_fixed(shape)
 
@@ -252,6 +255,11 @@ class ActivationQuantizer(Quantizer):
         if (source := self.source) is ScaleSource.LEARNED:
             return not (self.state.mode.quantize and self.ready)
         return source is ScaleSource.OBSERVED
+
+    @property
+    def skips_leaps(self) -> bool:
+        """Whether rare leaps stay out of the range. `MinMax` covers all, unless blocks have scales too."""
+        return self.spec.observes_tensor_scale or not isinstance(observer_of(self.spec.qparams), MinMax)
 
     def qparams(self, x: Tensor) -> Qparams:
         held = super().qparams(x)
@@ -283,6 +291,12 @@ class ActivationQuantizer(Quantizer):
             return
         if self.seen.device != x.device:
             self.move(x.device)
+        mode = self.state.mode
+        if not self.state.progress.planned:
+            self.values += x.numel()
+        if mode.on_observe is not None and self.skips_leaps and self.seen.ndim == 1:
+            mode.on_observe(self, x, bounds)
+            return
         if bounds is not None and self.searches:
             x = x.detach().clamp(*bounds)
         tiling = Tiling() if self.spec.observes_tensor_scale else self.tiling

@@ -2,20 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from qat_plugin.model import tree
+from qat_plugin.model import samples, tree
 from qat_plugin.model.batchnorm import gain_in_codes
-from qat_plugin.model.flow.signals import Span
 from qat_plugin.model.tree import evaluating
 from qat_plugin.numerics.scales import SCALE_FORMATS
-from qat_plugin.numerics.tensor import read_together
+from qat_plugin.numerics.tensor import moved_together, read_together
 from qat_plugin.training.fake_quant_op import FakeQuantOp
-from qat_plugin.training.host import Reduce
-from qat_plugin.training.placement import points
+from qat_plugin.training.host import Host, Reduce
+from qat_plugin.training.placement import points, unquantize_output
+from qat_plugin.training.quantizers.leaps import recent_of, screen, window_for
 from qat_plugin.training.quantizers.merging import merge, settle_notes
 from qat_plugin.training.quantizers.observers import estimate_range
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer, ScaleSource
@@ -29,6 +29,7 @@ class Ranges:
 
     def __init__(self, model: nn.Module, reduce_max: Reduce | None = None) -> None:
         self.state = tree.state_of(model)
+        self._model = model
         self.activations = list(dict.fromkeys(point.quantizer for _, point in points(model)))
         ops = tree.weight_ops(model, FakeQuantOp)
         self.weights = [(layer, op, op.weight_quantizer) for _, layer, op in ops if op.weight_quantizer]
@@ -55,8 +56,10 @@ class Ranges:
             parts = flat.split([it.numel() for it in seen])
             torch._foreach_copy_(seen, [part.view_as(it) for part, it in zip(parts, seen, strict=True)])
         if not state.mode.quantize:  # only calibration may wait for the device on every step
-            self._warn_of_leaps([quantizer for group in groups.values() for quantizer in group])
+            self.unquantize_masked(self._recent_reaches())
         for group in groups.values():
+            if group[0].skips_leaps:
+                screen(group)
             merge(group)
         slow_work = not state.mode.quantize or state.progress.observed_steps % _SLOW_WORK_EVERY == 0
         if slow_work or all(tensor.is_cpu for tensor in seen):
@@ -96,8 +99,8 @@ class Ranges:
         if names and self.state.first_time("odd batches"):
             others = f" and {len(names) - 1} other quantizers" if names[1:] else ""
             warnings.warn(
-                f"{names[0]}{others} got a training batch that held inf or NaN, or nothing but zeros. "
-                "Such batches are left out of the ranges; check the data and the loss.",
+                f"{names[0]}{others} got a training batch that held inf or NaN, a rare value far beyond the "
+                "usual ones, or nothing but zeros. The ranges leave those out; check the data and the loss.",
                 stacklevel=2,
             )
 
@@ -119,21 +122,33 @@ class Ranges:
                     stacklevel=2,
                 )
 
-    def _warn_of_leaps(self, quantizers: Sequence[ActivationQuantizer]) -> None:
-        """The plan knows the first batch only, and a mask value may come with a later one."""
-        quantizers = [q for q in quantizers if q.seen.ndim == 1 and not q.codes.is_float]
-        reaches = read_together([it for q in quantizers for it in (q.range, q.seen)])
-        spans = [Span(-below, above) for below, above in reaches]
-        for quantizer, before, now in zip(quantizers, spans[::2], spans[1::2], strict=True):
-            leaps = math.isfinite(now.width) and now.erases(before, quantizer.codes.bits)
-            if leaps and self.state.first_time("leap"):
-                note = f"A later batch widened {quantizer.name} to ({now}), which erases ({before})"
+    def set_windows(self, host: Host) -> None:
+        """After the plan: where a step has few values on all ranks, take the extremes of several steps."""
+        counts = host.gather([quantizer.values for quantizer in self.activations])
+        for quantizer, *values in zip(self.activations, *counts, strict=True):
+            quantizer.window = 1 if quantizer.searches else window_for(sum(values))
+
+    def unquantize_masked(self, reaches: Mapping[ActivationQuantizer, Tensor]) -> None:
+        """Leave in float each output that has shown a mask's fill, which the plan's batch did not have.
+
+        A range that covers the fill would erase the values beside it, and one that clips it would undo the
+        mask. `reaches` has rows of (-low, high) for some steps or samples.
+        """
+        masked = {quantizer for quantizer, rows in reaches.items() if samples.fills(rows).any()}
+        for name, point in list(points(self._model)) if masked else ():
+            if point.quantizer in masked and name.endswith(":output"):
+                unquantize_output(self._model, name.removesuffix(":output"))
+                note = f"{name} stays float, as a later batch put a mask's fill there"
                 self.state.progress.range_notes += (note,)
-                warnings.warn(
-                    f"{note}. If that is a mask value, put such a batch first, or keep it from the quantizer "
-                    "with a Rule: float_output=True for an output, the scheme None for an input.",
-                    stacklevel=2,
-                )
+
+    def _recent_reaches(self) -> dict[ActivationQuantizer, Tensor]:
+        """The ranges of this step and the last ones, on the CPU, for the quantizers of outputs."""
+        outputs = (point.quantizer for name, point in points(self._model) if name.endswith(":output"))
+        quantizers = [it for it in dict.fromkeys(outputs) if it.gathers and it.seen.ndim == 1]
+        tensors = [tensor for it in quantizers for tensor in (recent_of(it), it.seen[None])]
+        read = moved_together(tensors, torch.device("cpu"))
+        reaches = [torch.cat(pair).clamp(min=0) for pair in zip(read[::2], read[1::2], strict=True)]
+        return {it: rows[rows.any(1)] for it, rows in zip(quantizers, reaches, strict=True) if rows.any()}
 
     def take_first_ranges(self) -> None:
         """Start the quantizers that have seen a usable batch by now. Finding out waits for the device."""

@@ -1,41 +1,48 @@
 """Splitting a model into blocks, and giving each block's inputs in turn.
 
-Only one block's inputs are held at a time, on the CPU. Where a block reads just what the one before it was
-given or returned, running that one gives its inputs. Elsewhere the model runs from the top, up to the block.
+Each call goes on from one block to the next along its tape, so the work is linear in the model's depth. Only
+the values that are still to be read are held, on the CPU. For a block that the tape does not lead to, the
+model runs from the top.
 """
 
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qat_plugin.config.rules import lineage
 from qat_plugin.model import sharding, tree
-from qat_plugin.model.calls import Call, aside
+from qat_plugin.model.calls import Call
 from qat_plugin.model.hooks import temporary
+from qat_plugin.training.techniques.tape import CONSTANTS, Slot, Tape, TapeRecorder
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _CPU = torch.device("cpu")
 
 
-class _Link(NamedTuple):
-    """A block's arguments, as places among the leaves of the previous block's arguments and output."""
+class _Route(NamedTuple):
+    """One call into the model."""
 
-    spec: TreeSpec
-    places: dict[int, int]
-    constants: list[Any]  # None where there is a place
+    call: Call
+    tape: Tape
+    places: dict[str, list[int]]  # for each block, which of the tape's calls of blocks are its own
 
 
-class _Step(NamedTuple):
-    block: str
-    link: _Link | None
+@dataclass
+class _Position:
+    """How far one call has come: it stands before a block."""
+
+    place: int  # among the tape's calls of blocks
+    call: Call  # of that block
+    values: dict[Slot, Any]  # those that this or a later step reads
+    devices: dict[Slot, torch.device]  # where the tensors among them belong
 
 
 class _Reached(BaseException):
@@ -43,113 +50,188 @@ class _Reached(BaseException):
 
 
 class Blocks:
-    """The blocks that some calls into a prepared model pass through. Making it runs each call once.
+    """The blocks that some calls into a prepared model pass through.
 
-    Everything runs in eval mode and without gradients, on the weights and in the mode of that moment.
+    Use it within `aside`. Everything runs on the weights and in the mode of that moment.
     """
 
-    def __init__(self, model: nn.Module, calls: Sequence[Call]) -> None:
-        self._model, self._calls, self._sharded = model, calls, sharding.uses_fsdp2(model)
+    def __init__(self, model: nn.Module, calls: Sequence[Call] = ()) -> None:
+        self._model = model
+        self._sharded = sharding.uses_fsdp2(model)
         self.modules = tree.named_modules(model)
         self._candidates = {name: self.modules[name] for name in _small_enough(model)}
-        with self._aside():
-            self._routes = [self._trace(call) for call in calls]
-        self._held: list[tuple[int, Call] | None] = [None] * len(calls)  # a place on each route
-        self.names = list(dict.fromkeys(step.block for route in self._routes for step in route))
+        self._whole_steps = self._candidates | _with_state(model)
+        self._routes: list[_Route] = []
+        self._positions: dict[int, _Position] = {}  # by the call's number
+        for call in calls:
+            self.add(call)
 
-    def fork(self) -> "Blocks":
-        """The same blocks from their start, with inputs of their own, to follow other weights alongside."""
-        other = copy.copy(self)
-        other._held = [None] * len(self._calls)
-        return other
+    @torch.no_grad()
+    def add(self, call: Call) -> None:
+        """Run one more call through the model, and note its way."""
+        given = self._on_its_device(call)
+        recorder = TapeRecorder(given, _held_tensors(self._model))
 
-    def inputs(self, name: str) -> list[Call]:
-        """Every call of this block. Ask in the order of `names`, each time the earlier blocks are final."""
-        with self._aside():
-            calls = [
-                self._advance(number, place)
-                for number, route in enumerate(self._routes)
-                for place, step in enumerate(route)
-                if step.block == name
-            ]
-        return [call for call in calls if call is not None]
+        def enter(inner: Call) -> None:
+            recorder.enter(inner, inner.name in self._candidates)
 
-    def run(self, call: Call) -> Any:
-        """Make a call in the modes of the moment, on copies: a block may write to an input or a cache."""
-        module = self.modules[call.name]
-        if self._sharded:
-            sharding.gather_around(self._model, module)
-        device = next((it.device for it in module.parameters()), _CPU)
-        _, args, kwargs = self._copy(call, device)
-        return module(*args, **kwargs)
+        self._gather(call.name)
+        with _watching(self._whole_steps, enter, recorder.leave), recorder:
+            self.modules[call.name](*given.args, **given.kwargs)
+        places = defaultdict(list)
+        for place, index in enumerate(recorder.tape.blocks):
+            places[str(recorder.tape.steps[index].target)].append(place)
+        self._routes.append(_Route(call, recorder.tape, dict(places)))
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for route in self._routes for name in route.places))
 
     @property
     def outline(self) -> list[list[tuple[str, bool]]]:
         """Ranks with equal outlines make the same calls, as they must under FSDP."""
-        return [[(block, link is None) for block, link in route] for route in self._routes]
+        return [
+            [(step.target, step.linked) for step in route.tape.steps if isinstance(step.target, str)]
+            for route in self._routes
+        ]
+
+    def fork(self) -> "Blocks":
+        """The same blocks from their start, with inputs of their own, to follow other weights alongside."""
+        other = copy.copy(self)
+        other._positions = {}
+        return other
+
+    def inputs(self, name: str) -> list[Call]:
+        """Every call of this block. Ask in the order of `names`, each time the earlier blocks are final."""
+        return [call for _, call in self.numbered_inputs(name)]
+
+    @torch.no_grad()
+    def numbered_inputs(self, name: str) -> list[tuple[int, Call]]:
+        """`inputs`, each with the number of the call into the model that it is part of."""
+        found = [
+            (number, self._advance(number, place))
+            for number, route in enumerate(self._routes)
+            for place in route.places.get(name, ())
+        ]
+        return [(number, call) for number, call in found if call is not None]
+
+    def run(self, call: Call) -> Any:
+        """Make a call in the modes of the moment, on copies: a block may write to an input or a cache."""
+        self._gather(call.name)
+        _, args, kwargs = self._on_its_device(call)
+        return self.modules[call.name](*args, **kwargs)
 
     def _advance(self, number: int, place: int) -> Call | None:
-        (block, link), held = self._routes[number][place], self._held[number]
-        if held is not None and held[0] == place:
-            return held[1]
-        call: Call | None
-        if held is not None and held[0] == place - 1 and link is not None:
-            pool = tree_leaves((held[1].args, held[1].kwargs, self.run(held[1])))
-            leaves = [pool[link.places[i]] if i in link.places else it for i, it in enumerate(link.constants)]
-            call = self._copy(Call(block, *tree_unflatten(leaves, link.spec)), _CPU)
-        else:
-            call = self._run_up_to(number, place)
-        self._held[number] = None if call is None else (place, call)
-        return call
+        route = self._routes[number]
+        position = self._positions.pop(number, None)
+        if position is not None and position.place > place:
+            position = None
+        try:
+            while position is None or position.place < place:
+                position = self._to_next_block(route, position)
+        except Exception:  # rounding has changed a shape or a route that the tape takes for fixed
+            return self._run_up_to(route, place)
+        self._positions[number] = position
+        return position.call
 
-    def _run_up_to(self, number: int, place: int) -> Call | None:
-        route, found = self._routes[number], list[Call]()
-        block = route[place].block
-        earlier = sum(step.block == block for step in route[:place])
+    def _to_next_block(self, route: _Route, position: _Position | None) -> _Position:
+        """Play the tape from a block, or from the top. The position's own values stay as they are."""
+        tape = route.tape
+        values: dict[Slot, Any] = {}
+        if position is None:
+            place, start = 0, 0
+            _fill(values, tape.inputs, self._on_its_device(route.call)[1:])
+        else:
+            place, start = position.place + 1, tape.blocks[position.place]
+            for slot, value in position.values.items():
+                values[slot] = self._copy(value, position.devices.get(slot, _CPU))
+        stop = tape.blocks[place]
+        for index in range(start, stop):
+            step = tape.steps[index]
+            if position is not None and index == start and not step.linked:
+                output = self.run(position.call)
+            else:
+                output = self._play(step.target, *tree_map_only(Slot, values.__getitem__, step.arguments))
+            _fill(values, step.results, output)
+        step = tape.steps[stop]
+        live = {slot: it for slot, it in values.items() if tape.last_read.get(slot, -1) >= stop}
+        devices = {slot: it.device for slot, it in live.items() if isinstance(it, Tensor)}
+        live = tree_map_only(Tensor, Tensor.cpu, live)
+        if step.linked:
+            call = Call(str(step.target), *tree_map_only(Slot, live.__getitem__, step.arguments))
+        elif (found := self._run_up_to(route, place)) is not None:
+            call = found
+            _fill(live, tree_leaves(step.arguments), call[1:])
+            devices = dict.fromkeys(step.reads, _device_of(self.modules[call.name])) | devices
+        else:
+            raise LookupError(f"The call no longer reaches {step.target}.")
+        return _Position(place, call, live, devices)
+
+    def _play(self, target: Callable[..., Any] | str, args: Any, kwargs: Any) -> Any:
+        if not isinstance(target, str):
+            return target(*args, **kwargs)
+        self._gather(target)
+        # A copy of a KV cache, so that the one that is handed on does not grow.
+        args, kwargs = tree_map(lambda it: it if isinstance(it, Tensor) else self._copy(it), (args, kwargs))
+        return self.modules[target](*args, **kwargs)
+
+    def _run_up_to(self, route: _Route, place: int) -> Call | None:
+        block = str(route.tape.steps[route.tape.blocks[place]].target)
+        earlier = route.places[block].index(place)
+        found: list[Call] = []
 
         def enter(call: Call) -> None:
             nonlocal earlier
             earlier -= call.name == block
             if earlier < 0 and not found:
-                found.append(self._copy(call, _CPU))
+                found.append(Call(block, *tree_map(self._copy, call[1:])))
                 if not self._sharded:  # FSDP would go on waiting for the end of this forward
                     raise _Reached
 
         with _watching(self._candidates, enter, lambda output: None), suppress(_Reached):
-            self.run(self._calls[number])
+            self.run(route.call)
         # Rounding in earlier blocks may have sent the data another way, as a router or an early exit does.
         return found[0] if found else None
 
-    def _trace(self, call: Call) -> list[_Step]:
-        route: list[_Step] = []
-        pool: list[tuple[Any, int]] = []  # each leaf with its version, which a write in place raises
+    def _gather(self, name: str) -> None:
+        if self._sharded:
+            sharding.gather_around(self._model, self.modules[name])
 
-        def enter(call: Call) -> None:
-            leaves, spec = tree_flatten((call.args, call.kwargs))
-            route.append(_Step(call.name, _link(leaves, spec, pool) if route else None))
-            pool[:] = [(leaf, _version(leaf)) for leaf in leaves]
+    def _on_its_device(self, call: Call) -> Call:
+        device = _device_of(self.modules[call.name])
+        return Call(call.name, *tree_map(partial(self._copy, device=device), call[1:]))
 
-        def leave(output: Any) -> None:
-            pool.extend((leaf, _version(leaf)) for leaf in tree_leaves(output))
+    def _copy(self, leaf: Any, device: torch.device = _CPU) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to(device, copy=True)
+        if isinstance(leaf, CONSTANTS) or callable(leaf):
+            return leaf
+        return copy.deepcopy(leaf, {id(module): module for module in self.modules.values()})
 
-        with _watching(self._candidates, enter, leave):
-            self.run(call)
-        return route
 
-    def _copy(self, call: Call, device: torch.device) -> Call:
-        def one(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                return leaf.detach().to(device, copy=True)
-            if isinstance(leaf, _CONSTANTS) or callable(leaf):
-                return leaf
-            return copy.deepcopy(leaf, {id(module): module for module in self.modules.values()})
+def _fill(values: dict[Slot, Any], slots: Sequence[Slot | None], source: Any) -> None:
+    """Put each leaf of `source` into its slot, if it has one."""
+    values.update((slot, it) for slot, it in zip(slots, tree_leaves(source), strict=True) if slot is not None)
 
-        return Call(call.name, *tree_map(one, (call.args, call.kwargs)))
 
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        with torch.inference_mode(False), aside(self._model, skip=tree.state_of(self._model).mode.skip):
-            yield
+def _device_of(module: nn.Module) -> torch.device:
+    return next((it.device for it in module.parameters()), _CPU)
+
+
+def _held_tensors(model: nn.Module) -> list[Tensor]:
+    plain = (it for module in model.modules() for it in vars(module).values() if isinstance(it, Tensor))
+    return [*model.parameters(), *model.buffers(), *plain]
+
+
+def _with_state(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules between blocks that are played whole, as their tensors or quantizer may change."""
+    holders = {outer for name, _, it in tree.attachments(model) if it.ops for outer in lineage(name)}
+    return {
+        name: module
+        for name, module in tree.own_modules(model).items()
+        if name not in holders
+        and (module._parameters or module._buffers or getattr(tree.attachment(module), "output", None))
+    }
 
 
 def _small_enough(model: nn.Module) -> list[str]:
@@ -200,22 +282,3 @@ def _watching(
             stack.enter_context(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(after, always_call=True))
         yield
-
-
-def _link(leaves: list[Any], spec: TreeSpec, pool: list[tuple[Any, int]]) -> _Link | None:
-    """Any other object may have been written to unseen. A block uses only its own part of a KV cache."""
-    intact = {
-        id(leaf): place
-        for place, (leaf, version) in reversed(list(enumerate(pool)))
-        if version == _version(leaf) and (isinstance(leaf, Tensor) or hasattr(leaf, "get_seq_length"))
-    }
-    places = {
-        i: intact.get(id(leaf), -1) for i, leaf in enumerate(leaves) if not isinstance(leaf, _CONSTANTS)
-    }
-    if -1 in places.values():
-        return None
-    return _Link(spec, places, [None if i in places else leaf for i, leaf in enumerate(leaves)])
-
-
-def _version(leaf: Any) -> int:
-    return leaf._version if isinstance(leaf, Tensor) and not leaf.is_inference() else 0

@@ -9,67 +9,14 @@ from torch import Tensor
 
 from qat_plugin.numerics.fake_quant.api import fake_quantize
 from qat_plugin.numerics.tiling import Tiling
-from qat_plugin.training.host import Reduce
 from qat_plugin.training.quantizers.observers import estimate_range
 from qat_plugin.training.quantizers.quantizer import Quantizer
+from qat_plugin.training.techniques.moments import Moments
 from qat_plugin.training.techniques.scale_search import least_costly_range
 
 # Added to each input's power, as shares of the mean power and of its own: a sample misses some directions.
 DAMPING = (0.01, 0.15)
-_ROWS_OF_DOUBT = 16  # a mean of few rows is trusted less, as if this many rows of zeros were among them
 _COLUMNS_AT_ONCE = 64
-_BAND = 384  # columns
-
-
-class Moments:
-    """Sums over the rows that one weight multiplies, for each of its groups."""
-
-    def __init__(self, groups: int, columns: int, device: torch.device, outputs: int = 0) -> None:
-        """`outputs` counts those of one group, if `add` is given their `errors`."""
-        self.products = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
-        self.sums, self.count = self.products.new_zeros(groups, columns), self.products.new_zeros(())
-        self.error_products = self.products.new_zeros(groups, columns, outputs)
-        self.error_sums = self.products.new_zeros(groups, outputs)
-
-    @property
-    def power(self) -> Tensor:
-        return self.products.diagonal(dim1=1, dim2=2)
-
-    def add(self, rows: Tensor, sizes: Tensor | None = None, errors: Tensor | None = None) -> None:
-        """`rows` is [groups, rows, columns]. Each counts by its size squared; inf or NaN drops them all.
-
-        `errors` is [groups, rows, outputs]: what the outputs lack because the rows were rounded.
-        """
-        with torch.autocast(rows.device.type, enabled=False):
-            sizes = rows.new_ones(rows.shape[1], dtype=torch.float32) if sizes is None else sizes
-            rows = rows.float() * sizes[:, None]
-            errors = rows[..., :0] if errors is None else errors.float() * sizes[:, None]
-            if (rows.square().sum() + errors.square().sum()).isfinite():
-                self._add_products(rows)
-                self.sums += sizes @ rows
-                self.count += sizes.square().sum()
-                self.error_products += rows.mT @ errors
-                self.error_sums += sizes @ errors
-
-    def _add_products(self, rows: Tensor) -> None:
-        """They are symmetric, so only the bands up to the diagonal are multiplied."""
-        for start in range(0, rows.shape[2], _BAND):
-            stop = start + _BAND
-            band = rows[..., start:stop].mT @ rows[..., :stop]
-            self.products[:, start:stop, :stop] += band
-            self.products[:, :start, start:stop] += band[..., :start].mT
-
-    def reduce(self, reduce_sum: Reduce) -> None:
-        for tensor in (self.products, self.sums, self.count, self.error_products, self.error_sums):
-            if tensor.numel():
-                reduce_sum(tensor)
-
-    def center(self) -> tuple[Tensor, Tensor]:
-        """Take out the means, which a bias can cancel, and return those of the rows and of the errors."""
-        mean, mean_error = (it / (self.count + _ROWS_OF_DOUBT) for it in (self.sums, self.error_sums))
-        self.products.addcmul_(mean[:, :, None], self.sums[:, None, :], value=-1)
-        self.error_products.addcmul_(mean[:, :, None], self.error_sums[:, None, :], value=-1)
-        return mean, mean_error
 
 
 def round_compensated(source: Tensor, moments: Moments, quantizer: Quantizer) -> tuple[Tensor, Tensor]:

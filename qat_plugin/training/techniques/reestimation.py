@@ -7,13 +7,14 @@ Low-bit codes flip from step to step, so a running average describes none of the
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat_plugin.config.schedule import Phase
 from qat_plugin.model import batchnorm, tree
 from qat_plugin.model.calls import Call, aside
 from qat_plugin.training.host import Host
 from qat_plugin.training.technique import Batch, Technique
+from qat_plugin.training.techniques.stale_statistics import running_statistics, without_leaps
 
 BATCHES = 16
 FEWEST_BATCHES = 8  # fewer would be noisier than the running average
@@ -66,20 +67,25 @@ def reestimate(
     calls: Sequence[Call],
     device: torch.device,
 ) -> None:
-    """Set each norm's statistics to their plain mean over `calls`. One that none reaches keeps its own."""
-    kept = [
-        (norm, norm.momentum, norm.num_batches_tracked.clone())
-        for norm in norms
-        if norm.num_batches_tracked is not None and norm.momentum != 0  # which freezes the statistics
-    ]
+    """Set the statistics of each norm that `calls` reach to their mean over those, leaps aside."""
+    norms = [it for it in norms if it.num_batches_tracked is not None and it.momentum != 0]  # 0 freezes them
+    kept = [(norm.momentum, norm.get_buffer("num_batches_tracked").clone()) for norm in norms]
+    found: list[list[Tensor]] = [[] for _ in norms]
     with aside(model):
         try:
-            for norm, _, _ in kept:
-                norm.training, norm.momentum = True, None
-                norm.get_buffer("num_batches_tracked").zero_()
             for call in calls:
+                for norm in norms:
+                    norm.training = True
+                    norm.momentum = None  # a plain mean, over this call only
+                    norm.get_buffer("num_batches_tracked").zero_()
                 call.to(device).on(model)
+                for norm, batches in zip(norms, found, strict=True):
+                    if norm.num_batches_tracked:
+                        batches.append(torch.stack(running_statistics(norm)))
         finally:
-            for norm, momentum, count in kept:
+            for norm, (momentum, count) in zip(norms, kept, strict=True):
                 norm.momentum = momentum
                 norm.get_buffer("num_batches_tracked").copy_(count)
+        for norm, batches in zip(norms, found, strict=True):
+            if batches and len(ordinary := without_leaps(torch.stack(batches).float(), norm.eps)):
+                torch._foreach_copy_(running_statistics(norm), list(ordinary.mean(0)))

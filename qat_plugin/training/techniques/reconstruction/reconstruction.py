@@ -22,7 +22,8 @@ from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host
 from qat_plugin.training.quantizers.ranges import Ranges
 from qat_plugin.training.techniques.blocks import Blocks
-from qat_plugin.training.techniques.compensation import Compensation, listed
+from qat_plugin.training.techniques.compensating import listed
+from qat_plugin.training.techniques.compensation import Compensation
 from qat_plugin.training.techniques.reconstruction.float_model import FloatModel
 from qat_plugin.training.techniques.reconstruction.importance import measure_importance
 from qat_plugin.training.techniques.reconstruction.learning import learn

@@ -1,0 +1,134 @@
+"""Estimating a range from all of `calibrate`'s samples together, however they were cut into batches."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from qat_plugin.model import samples, tree
+from qat_plugin.model.calls import Call
+from qat_plugin.numerics.sampling import SAMPLE_SIZE
+from qat_plugin.training.quantizers.leaps import RECENT_STEPS
+from qat_plugin.training.quantizers.observers import search_range
+from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Bounds
+from qat_plugin.training.quantizers.ranges import Ranges
+
+# An average of extremes is taken over all groups of this many samples, or of so many values if that is more.
+_GROUP = 32
+_GROUP_VALUES = 2**14
+
+
+class Pools:
+    """Observes a planned model. A range that covers everything, or is one of several, moves by batches."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._state = tree.state_of(model)
+        self._batch_first = samples.is_batch_first(model)
+        self._pools: dict[ActivationQuantizer, _Pool] = {}
+        self.batches = 0
+
+    def observe(self, run: Callable[[], object], call: Call) -> None:
+        """`run` makes the call."""
+        count = samples.count_samples(call) if self._batch_first else 1
+
+        def add(quantizer: ActivationQuantizer, x: Tensor, bounds: Bounds) -> None:
+            if quantizer not in self._pools:
+                self._pools[quantizer] = _Pool(quantizer)
+            self._pools[quantizer].add(x, bounds, count)
+
+        ranges = Ranges(self._model)
+        if any(quantizer.gathers for quantizer in ranges.activations):
+            with self._state.using(on_observe=add):
+                run()
+        ranges.commit()
+        self.batches += 1
+
+    def set_ranges(self) -> None:
+        """Merge each pool's range into its quantizer, as if every batch had shown it."""
+        Ranges(self._model).unquantize_masked({it: pool.reaches() for it, pool in self._pools.items()})
+        ranges = Ranges(self._model)
+        found = {}
+        for quantizer, pool in self._pools.items():
+            reach, left_out = pool.estimate()
+            found[quantizer] = reach.to(quantizer.seen.device)
+            quantizer.rejected[0] += left_out
+            quantizer.recent = None  # this is no leap, whatever came before
+        for _ in range(min(self.batches, RECENT_STEPS) if found else 0):
+            for quantizer, reach in found.items():
+                quantizer.seen.copy_(reach)
+            ranges.commit()
+
+
+class _Pool:
+    """What one quantizer with a single range has seen: each sample's ends and, for a search, some values."""
+
+    def __init__(self, quantizer: ActivationQuantizer) -> None:
+        self._quantizer = quantizer
+        self._reaches: list[Tensor] = []
+        self._not_finite: list[Tensor] = []  # of the batches that are left out whole
+        self._values: list[Tensor] = []
+        self._seen = 0  # values
+        self._rate = 1.0  # the share of them that is kept
+        self._generator = torch.Generator().manual_seed(0)
+
+    def add(self, x: Tensor, bounds: Bounds, count: int) -> None:
+        """`x` is from a batch of `count` samples, and is clamped to `bounds` next."""
+        if bounds is not None:
+            x = x.detach().clamp(*bounds)
+        reach = samples.reach_by_sample(x, count).cpu()
+        if not reach.isfinite().all():
+            self._not_finite.append(reach)
+            return
+        self._reaches.append(reach)
+        self._seen += x.numel()
+        if not self._quantizer.searches:
+            return
+        if self._seen * self._rate > 2 * SAMPLE_SIZE:
+            rate = SAMPLE_SIZE / self._seen
+            self._values = [self._draw(torch.cat(self._values), rate / self._rate)] if self._values else []
+            self._rate = rate
+        self._values.append(self._draw(x.detach().flatten(), self._rate).to(torch.float32, copy=True))
+
+    def reaches(self) -> Tensor:
+        """Each sample's (-low, high), on the CPU."""
+        return torch.cat([*self._reaches, *self._not_finite])
+
+    def estimate(self) -> tuple[Tensor, int]:
+        """Return the range as (-low, high), and how many samples or batches were left out of it."""
+        if not self._reaches:
+            return self._not_finite[0].new_full((2,), -math.inf), len(self._not_finite)
+        reaches = torch.cat(self._reaches)
+        ordinary = reaches[~samples.leaps(reaches)]
+        left_out = len(reaches) - len(ordinary) + len(self._not_finite)
+        if not self._quantizer.searches:
+            group = max(_GROUP, math.ceil(_GROUP_VALUES * len(reaches) / self._seen))
+            return _expected_maximum(ordinary, group), left_out
+        reach = ordinary.amax(0)
+        if reach.any():
+            values = torch.cat(self._values).cpu()
+            values = values[(values >= -reach[0]) & (values <= reach[1])]
+            spec = self._quantizer.spec
+            low, high = search_range(values[None], -reach[0], reach[1], spec, spec.codes)
+            reach = torch.stack([-low, high]).clamp(min=0)
+        return reach, left_out
+
+    def _draw(self, values: Tensor, share: float) -> Tensor:
+        if share == 1:
+            return values
+        count = math.ceil(len(values) * share)
+        places = torch.randint(len(values), (count,), generator=self._generator, device="cpu")
+        return values[places.to(values.device)]
+
+
+def _expected_maximum(rows: Tensor, group: int) -> Tensor:
+    """Return each column's maximum within a group of rows, averaged over all groups that can be drawn."""
+    count = len(rows)
+    if count <= group:
+        return rows.amax(0)
+    # The chance that a group misses the largest value, the two largest, and so on.
+    left = torch.arange(count, 0, -1, dtype=torch.float64, device="cpu")
+    misses = ((left - group).clamp(min=0) / left).cumprod(0)
+    chances = -misses.diff(prepend=misses.new_ones(1))
+    return (chances @ rows.double().sort(0, descending=True).values).float()

@@ -1,0 +1,96 @@
+"""What compensation knows of one weight's inputs: their moments, and a few rows to judge the result on."""
+
+import torch
+from torch import Tensor
+
+from qat_plugin.training.host import Reduce
+
+_ROWS_OF_DOUBT = 16  # a mean of few rows is trusted less, as if this many rows of zeros were among them
+_BAND = 384  # columns
+_HELD_OUT_SHARE = 1 / 16
+_HELD_OUT_ROWS = 256  # at most, on average
+
+
+class Moments:
+    """Sums over the rows that one weight multiplies, for each of its groups."""
+
+    def __init__(
+        self, groups: int, columns: int, device: torch.device, outputs: int = 0, calls: int = 1
+    ) -> None:
+        """`outputs` counts those of one group, if `add` is given their `errors`. `calls` are to be added."""
+        self.products = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
+        self.sums = self.products.new_zeros(groups, columns)
+        self.count = self.products.new_zeros(())
+        self.error_products = self.products.new_zeros(groups, columns, outputs)
+        self.error_sums = self.products.new_zeros(groups, outputs)
+        self._calls = max(calls, 1)
+        self._held_out: list[tuple[Tensor, Tensor]] = []
+        self._generator = torch.Generator().manual_seed(0)
+
+    @property
+    def power(self) -> Tensor:
+        return self.products.diagonal(dim1=1, dim2=2)
+
+    def add(self, rows: Tensor, sizes: Tensor | None = None, errors: Tensor | None = None) -> None:
+        """`rows` is [groups, rows, columns]. Each counts by its size squared; inf or NaN drops them all.
+
+        `errors` is [groups, rows, outputs]: what the outputs lack because the rows were rounded.
+        """
+        with torch.autocast(rows.device.type, enabled=False):
+            rows = rows.float()
+            errors = rows[..., :0] if errors is None else errors.float()
+            if not rows.numel() or not (rows.square().sum() + errors.square().sum()).isfinite():
+                return
+            held = self._draw(rows.shape[1]).to(rows.device)
+            self._held_out.append((rows[:, held], errors[:, held]))
+            sizes = (rows.new_ones(rows.shape[1]) if sizes is None else sizes).index_fill(0, held, 0)
+            rows = rows * sizes[:, None]
+            errors = errors * sizes[:, None]
+            self._add_products(rows)
+            self.sums += sizes @ rows
+            self.count += sizes.square().sum()
+            self.error_products += rows.mT @ errors
+            self.error_sums += sizes @ errors
+
+    def held_out_error(self, change: Tensor, shift: Tensor | None = None) -> Tensor:
+        """Return the outputs' squared error on the rows that are in no sum.
+
+        Args:
+            change: The weight less its rounded values, as [groups, outputs, columns].
+            shift: What is added to each output, as [groups, outputs].
+        """
+        total = self.count.new_zeros(())
+        for rows, lost in self._held_out:
+            error = rows @ change.mT
+            if lost.numel():
+                error += lost
+            if shift is not None:
+                error -= shift[:, None]
+            total += error.square().sum()
+        return total
+
+    def reduce(self, reduce_sum: Reduce) -> None:
+        for tensor in (self.products, self.sums, self.count, self.error_products, self.error_sums):
+            if tensor.numel():
+                reduce_sum(tensor)
+
+    def center(self) -> tuple[Tensor, Tensor]:
+        """Take out the means, which a bias can cancel, and return those of the rows and of the errors."""
+        mean, mean_error = (it / (self.count + _ROWS_OF_DOUBT) for it in (self.sums, self.error_sums))
+        self.products.addcmul_(mean[:, :, None], self.sums[:, None, :], value=-1)
+        self.error_products.addcmul_(mean[:, :, None], self.error_sums[:, None, :], value=-1)
+        return mean, mean_error
+
+    def _draw(self, count: int) -> Tensor:
+        """Which rows to hold out. Evenly spaced ones could all be the same token of each sequence."""
+        share = min(_HELD_OUT_SHARE, _HELD_OUT_ROWS / (count * self._calls))
+        chances = torch.rand(count, generator=self._generator, dtype=torch.float32, device="cpu")
+        return (chances < share).nonzero().flatten()
+
+    def _add_products(self, rows: Tensor) -> None:
+        """They are symmetric, so only the bands up to the diagonal are multiplied."""
+        for start in range(0, rows.shape[2], _BAND):
+            stop = start + _BAND
+            band = rows[..., start:stop].mT @ rows[..., :stop]
+            self.products[:, start:stop, :stop] += band
+            self.products[:, :start, start:stop] += band[..., :start].mT
