@@ -24,6 +24,8 @@ class MinMax(_Kind):
 class EMA(_Kind):
     """A moving average of each step's smallest and largest value. On a weight it equals `MinMax`.
 
+    A rare step whose range leaps is left out. `calibrate` averages over groups of samples, in no order.
+
     Args:
         decay: The share of the old range that each step keeps.
     """

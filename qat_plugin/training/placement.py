@@ -66,8 +66,9 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
     if plan.losses:
         others = f" The plan lists {len(plan.losses) - 1} more such inputs." if plan.losses[1:] else ""
         warnings.warn(
-            f"{plan.losses[0]}. An integer kernel takes one range for its input. Bring the parts to like "
-            f"sizes, or give the layer a Rule with the scheme None, or with one for weights only.{others}",
+            f"{plan.losses[0]}. An integer kernel takes one range for its input. Unless that was a rare "
+            "sample, which the range will leave out, bring the parts to like sizes, or give the layer a Rule "
+            f"with the scheme None, or with one for weights only.{others}",
             stacklevel=2,
         )
 

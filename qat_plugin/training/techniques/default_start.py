@@ -27,7 +27,7 @@ def by_default(model: nn.Module, host: Host, timeline: Timeline) -> Technique | 
     due = progress.phase < Phase.FAKE_QUANT and (not progress.planned or _ANNOUNCED in progress.notes)
     if not due or not any(_gains(op) for *_, op in tree.weight_ops(model, FakeQuantOp)):
         return None
-    # Such a start often falls on a checkpoint, and a run resumed from it would lack the batches before.
+    # Such a start often falls on a checkpoint, which should keep the weights that were trained in float.
     if timeline.start.steps > 0:
         return _Note(model, "Rounding is not compensated, as the start is not 0; compensate=True does it.")
     return _DefaultCompensation(model, host)
