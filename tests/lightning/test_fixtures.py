@@ -41,7 +41,8 @@ def test_a_fit_writes_the_keys_of_version_1(tmp_path):
     assert keys_of(then["qat_plugin"]) <= keys_of(now["qat_plugin"])
     added = keys_of(now["qat_plugin"]) - keys_of(then["qat_plugin"])
     # The plan's notes are a list of any length.
-    assert {key.rpartition("/")[2] for key in added if "notes" not in key} <= {"settled"}
+    optional = {"settled", "window", "recent", "norms_stay_live"}
+    assert {key.rpartition("/")[2] for key in added if "notes" not in key} <= optional
 
     now, then = (json.loads((folder / "model.json").read_text()) for folder in (tmp_path, FOLDER))
     assert keys_of(now) == keys_of(then) and now["specs"] == then["specs"]

@@ -55,7 +55,7 @@ def test_a_subclass_keeps_its_arguments_and_the_attributes_it_sets():
     x = torch.randn(2, 8)
     layer = quantized(Doubling(8, 4), x)
     torch.testing.assert_close(layer(x=x, factor=4), 2 * layer(x))
-    assert layer.calls == 3
+    assert layer.calls == 4  # calibrate runs its first batch twice
 
 
 def test_a_forward_set_on_the_instance_is_kept_and_listed():

@@ -15,6 +15,7 @@ from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
 RECENT_STEPS = 16
 LEAP = 4  # times the usual size
+_REPORTED = 32  # times the usual size. Training itself makes smaller leaps, mostly in its first steps.
 _YOUNG = 64  # steps. An average over so few may still be ruled by a leap in its first ones.
 _WINDOW_VALUES = 2**12  # the extremes of fewer values would clip more than 8 bits lose
 
@@ -35,8 +36,9 @@ def recent_of(quantizer: ActivationQuantizer) -> Tensor:
 def screen(group: Sequence[ActivationQuantizer]) -> None:
     """Rewrite what quantizers of one spec and shape have seen in a step, before it is merged.
 
-    A leap becomes inf, which marks the step as unusable. Any other step becomes the widest range within the
-    quantizer's window. Where the kept range is far from the usual size, its average starts anew.
+    A leap becomes -inf, as if nothing had been seen, or inf, which is also reported. Any other step becomes
+    the widest range within the quantizer's window. Where the kept range is far from the usual size,
+    its average starts anew.
     """
     seen = torch.stack([it.seen for it in group])
     kept = torch.stack([it.range for it in group])
@@ -57,7 +59,9 @@ def screen(group: Sequence[ActivationQuantizer]) -> None:
     in_window = constant(tuple(it for quantizer in group for it in _window_flags(quantizer)), sizes)
     counted = ordinary * in_window.view_as(sizes)
     widest = (recent * _spread(counted, recent)).amax(1)
-    seen = widest.where(_spread(merges, seen), seen.masked_fill(_spread(usable, seen), math.inf))
+    leap = torch.where(size > _REPORTED * usual[:, 0], math.inf, -math.inf)
+    skipped = leap.where(usable, size)
+    seen = widest.where(_spread(merges, seen), _spread(skipped, seen))
 
     ratio = kept.flatten(1).amax(1) / usual[:, 0]
     is_far = (ratio < 1 / LEAP) | ((ratio > LEAP) & (count < _YOUNG))

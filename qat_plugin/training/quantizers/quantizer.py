@@ -258,8 +258,8 @@ class ActivationQuantizer(Quantizer):
 
     @property
     def skips_leaps(self) -> bool:
-        """Whether rare leaps stay out of the range. `MinMax` covers all, unless blocks have scales too."""
-        return self.spec.observes_tensor_scale or not isinstance(observer_of(self.spec.qparams), MinMax)
+        """Whether rare leaps stay out of the range. `MinMax` is asked to cover everything."""
+        return not isinstance(observer_of(self.spec.qparams), MinMax)
 
     def qparams(self, x: Tensor) -> Qparams:
         held = super().qparams(x)

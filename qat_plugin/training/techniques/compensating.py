@@ -259,7 +259,7 @@ def _moves_bias(users: Users, moves_frozen: bool) -> bool:
     if others:
         return False
     if (norm := op.norm) is not None:
-        moves = moves_frozen or (uses_batch_statistics(norm) and norm.momentum != 0)
+        moves = moves_frozen or bool(uses_batch_statistics(norm) and norm.momentum != 0)
         return moves and norm._buffers.get("running_mean") is not None
     bias = layer._parameters.get(op.layout.bias or "")
     return bias is not None and (moves_frozen or bias.requires_grad)

@@ -118,11 +118,11 @@ class StaleStatistics(Technique):
             return (
                 self._batches_in_epoch + BATCHES > self._epoch_length
             )  # the last epoch's is all that is known
-        return batch.steps_until(freeze) <= BATCHES
+        return batch.steps_until(freeze) <= min(BATCHES, batch.now.steps + 1)  # at most the later half
 
     def _note(self, noted: list[Tensor], norm: _BatchNorm, args: Any) -> None:
-        moves = self._state.mode.in_step and norm.training and norm.momentum != 0
-        if not moves or not args or args[0].numel() <= args[0].shape[1]:
+        moves = self._state.mode.in_step and norm.training and norm.track_running_stats
+        if not moves or norm.momentum == 0 or not args or args[0].numel() <= args[0].shape[1]:
             return
 
         def measure() -> Tensor:
