@@ -88,7 +88,7 @@ def test_the_samples_run(page, fitted, tmp_path, monkeypatch):
         exec(compile(sample, page, "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_to_pages_and_headings_that_exist(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         text = (page.parent / (target or page.name)).read_text(encoding="utf-8", errors="ignore")  # or a PNG

@@ -76,4 +76,5 @@ nav:
   - Look up:
       - API reference: api.md
       - Benchmarks: benchmarks.md
+      - Changelog: CHANGELOG.md
       - Architecture: architecture.md

@@ -8,16 +8,17 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
-README = Path(__file__).parents[2] / "README.md"
+ROOT = Path(__file__).parents[2]
 API_ROW = re.compile(r"^\| `([\w.]+)` \|", re.MULTILINE)
 # The callback's other members are Lightning's hooks, and those of the config classes are for the package.
 MEMBERS = {"QATCallback": "[quantized_model, report]", "QATLoop": "null"}
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    """The README is the home page."""
-    text = README.read_text(encoding="utf-8").replace("](docs/", "](")
-    files.append(File.generated(config, "index.md", content=text))
+    """Add the README, as the home page, and the changelog."""
+    for source, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = (ROOT / source).read_text(encoding="utf-8").replace("](docs/", "](")
+        files.append(File.generated(config, page, content=text))
     return files
 
 
