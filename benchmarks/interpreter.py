@@ -1,7 +1,7 @@
 """Running the GPU's back end on CPU tensors, in Triton's interpreter.
 
 `TRITON_INTERPRET=1` must be set before Triton is imported, and then holds for the whole process. This
-switches the interpreter on for a while instead, through private parts of Triton 3.8.
+switches the interpreter on for a while instead, through private parts of Triton 3.8 and 3.9.
 """
 
 import functools

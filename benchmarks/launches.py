@@ -30,7 +30,6 @@ from benchmarks.interpreter import interpreted
 from qat_plugin.config.schedule import Phase, Timeline
 from qat_plugin.model import tree
 from qat_plugin.numerics.fake_quant.gpu import availability, constants
-from qat_plugin.training.quantizers import clipping
 from tests import standin_device
 
 _FREE = ("empty", "new_empty", "_local_scalar_dense", "lift_fresh", "_unsafe_view", "set_", "resize_")
@@ -139,7 +138,6 @@ def count(scheme: str | None, plan: Sequence[tuple[Phase, str]]) -> dict[tuple[P
         redirect_stdout(io.StringIO()),
         patch.object(qp.QATCallback, "_finish"),
         patch.object(constants, "_AT_ONCE", 8192),  # fewer programs for the interpreter
-        patch.object(clipping, "_CHUNK", 2048),
     ):
         standin_device.trainer(folder, *callbacks, max_epochs=1).fit(model, batches)
     assert scheme is None or not tree.state_of(model).progress.range_notes

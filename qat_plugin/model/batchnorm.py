@@ -40,7 +40,10 @@ def norm_affine(norm: nn.Module, param_dtype: torch.dtype | None = None) -> tupl
             "something else. Use the model that was trained."
         )
     gamma = None if gamma is None else gamma.to(param_dtype or gamma.dtype).float()
-    return affine([mean, variance, gamma, beta], eps)
+    assert mean is not None and variance is not None
+    gain = torch.rsqrt(variance + eps)
+    gain = gain if gamma is None else gain * gamma
+    return gain, -mean * gain if beta is None else beta - mean * gain
 
 
 def statistics(norm: nn.Module | None) -> list[Tensor | None]:
@@ -49,14 +52,6 @@ def statistics(norm: nn.Module | None) -> list[Tensor | None]:
 
 def eps_of(norm: nn.Module) -> float | None:
     return norm.eps if isinstance(norm, _BatchNorm) else frozen_eps(norm)
-
-
-def affine(statistics: Sequence[Tensor | None], eps: float) -> tuple[Tensor, Tensor]:
-    mean, variance, gamma, beta = statistics
-    assert mean is not None and variance is not None
-    gain = torch.rsqrt(variance + eps)
-    gain = gain if gamma is None else gain * gamma
-    return gain, -mean * gain if beta is None else beta - mean * gain
 
 
 def gain_in_codes(op: WeightOp) -> bool:
@@ -99,11 +94,11 @@ def rounded_bias(bias: Tensor | None, step: Tensor, fold: Fold | None, dtype: to
     """Move a layer's bias so that, folded, it is in whole steps: the input's scale times the weight's."""
     if fold is None and bias is None:
         return None
-    change = bias_change(bias, step, fold, dtype)
+    change = _bias_change(bias, step, fold, dtype)
     return change if bias is None else bias + change
 
 
-def bias_change(bias: Tensor | None, step: Tensor, fold: Fold | None, dtype: torch.dtype) -> Tensor:
+def _bias_change(bias: Tensor | None, step: Tensor, fold: Fold | None, dtype: torch.dtype) -> Tensor:
     if fold is None:
         assert bias is not None
         return _rounding(bias.detach().float(), step).to(bias.dtype)

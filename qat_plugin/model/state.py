@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -28,18 +28,6 @@ class LayerRecorder(Protocol):
         """Call `run`, and leave what it does out of the record."""
 
 
-class Ready(NamedTuple):
-    """What was worked out for one call of a layer. None is for the layer to work out."""
-
-    qparams: tuple[Tensor, Tensor | None] | None = None  # of its weight
-    bias_change: Tensor | None = None
-
-
-class BatchedWork(Protocol):
-    def take(self, op: Any, layer: Any) -> Ready:
-        """Call this just before the op rounds its weight."""
-
-
 @dataclass(frozen=True)
 class Mode:
     """All the switches that forward reads."""
@@ -54,7 +42,6 @@ class Mode:
     on_observe: Callable[..., None] | None = None  # gets (quantizer, x, bounds), in place of the quantizer
     on_product: Callable[[Any, Tensor, Tensor], None] | None = None  # gets (op, x, output)
     recorder: LayerRecorder | None = None
-    batched: BatchedWork | None = None
 
 
 @dataclass

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,16 +47,6 @@ def runs_on_accelerator(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or x.is_cpu or type(x) not in (Tensor, torch.nn.Parameter):
         return False
     return not (is_transformed() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
-
-
-def may_batch(x: Tensor) -> bool:
-    """Whether small work on `x` is worth doing earlier or later, together with that of other layers.
-
-    Selective checkpointing forbids it: there, backward must find the very ops that forward ran.
-    """
-    return runs_on_accelerator(x) and not any(
-        type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
-    )
 
 
 def constant_when_compiled(function: F) -> F:

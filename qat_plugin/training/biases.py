@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from qat_plugin.model.batchnorm import BIAS_LIMIT, Fold, eps_of, norm_affine, rounded_bias, statistics
 from qat_plugin.numerics.fake_quant.gpu import availability
-from qat_plugin.numerics.fake_quant.gpu.launch import launch_flat
+from qat_plugin.numerics.fake_quant.gpu.launch import launch
 
 Scales = tuple[Tensor, Tensor]  # the input's and the weight's
+_CHANNELS = 256  # for each program of the kernel
 
 
 def round_bias(
@@ -31,14 +32,8 @@ def _in_one_launch(
     first = next(it for it in (*statistics(norm), bias) if it is not None)
     change = torch.empty_like(first, dtype=first.dtype if norm is None else dtype)
     arguments = change, bias, *scales, *statistics(norm), _eps(norm), len(change)
-    launch_flat(
-        "qat_plugin.training.step_kernels.bias_change",
-        len(change),
-        *arguments,
-        scales[1].ndim > 0,
-        in_codes,
-        float(BIAS_LIMIT),
-    )
+    settings = scales[1].ndim > 0, in_codes, float(BIAS_LIMIT), _CHANNELS
+    launch("qat_plugin.training.bias_kernel.bias_change", -(-len(change) // _CHANNELS), *arguments, *settings)
     return change if bias is None else bias + change
 
 

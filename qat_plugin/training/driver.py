@@ -15,7 +15,6 @@ from qat_plugin.model import batchnorm, sharding, tree
 from qat_plugin.model.calls import CallCatcher
 from qat_plugin.model.flow.record import Recorder, recording
 from qat_plugin.model.references import References
-from qat_plugin.training.batched import Batched
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host
 from qat_plugin.training.quantizers.learned import ScaleOptimizer
@@ -97,7 +96,6 @@ class Driver:
             self.calls,
         )
         scope.enter_context(state.using(in_step=True, observe=Phase.FLOAT < phase < Phase.QPARAMS_FROZEN))
-        scope.enter_context(state.using(batched=Batched(self._ranges.weights)))
         if learns and phase >= Phase.BN_FROZEN and self._timeline.freeze_bn != NEVER:
             treat = batchnorm.following_closely if progress.norms_stay_live else batchnorm.frozen
             scope.enter_context(treat(self._norms))

@@ -18,7 +18,7 @@ from qat_plugin.model.batchnorm import Fold, gain_in_codes, norm_affine, uses_ba
 from qat_plugin.model.layers.adoption import watch_for_adapters
 from qat_plugin.model.layout import Qparams, WeightLayout, rows_of, tiled_shape, weight_tiling
 from qat_plugin.model.sharding import is_sharded, take, whole
-from qat_plugin.model.state import ModelState, Ready
+from qat_plugin.model.state import ModelState
 from qat_plugin.numerics.fake_quant.backend import Result
 from qat_plugin.numerics.fake_quant.saving import recomputed, saving_compactly, stand_in
 from qat_plugin.numerics.products import Conv, Linear
@@ -229,24 +229,18 @@ class FakeQuantOp:
         return checkpoint(lambda: self._weight_and_bias(layer, True), use_reentrant=False)
 
     def _weight_and_bias(self, layer: Any, again: bool) -> tuple[Tensor, Tensor | None]:
-        batched = None if torch.compiler.is_compiling() else self.state.mode.batched
-        ready = Ready() if batched is None or self.state.in_reference else batched.take(self, layer)
-        weight, qparams = self._weight(layer, again, ready.qparams)
+        weight, qparams = self._weight(layer, again)
         bias = self.layout.read_bias(layer)
-        if ready.bias_change is not None:
-            bias = ready.bias_change if bias is None else bias + ready.bias_change
-        elif qparams is not None and self.rounds_bias(bias):
+        if qparams is not None and self.rounds_bias(bias):
             bias = self._round_bias(bias, qparams[0].detach(), weight.dtype)
         return _autocast(weight) if again else weight, bias
 
-    def _weight(
-        self, layer: Any, again: bool = False, qparams: Qparams | None = None
-    ) -> tuple[Tensor, Qparams | None]:
+    def _weight(self, layer: Any, again: bool = False) -> tuple[Tensor, Qparams | None]:
         if self.weight_quantizer is None or self._is_float:
             return self.layout.standardize(layer.read_weight(self.layout)), None
         weight, fold = self.layout.standardize(self._read_as_trained(layer)), self._fold()
         source = self._tiled(weight if fold is None else fold.times_gain(weight))
-        result, qparams = self.weight_quantizer.quantize(source, qparams, again=again)[:2]
+        result, qparams = self.weight_quantizer.quantize(source, again=again)[:2]
         if result.ndim != weight.ndim:
             result = result.reshape(weight.shape)
         return result if fold is None else fold.without_gain(result, weight), qparams

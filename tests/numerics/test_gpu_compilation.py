@@ -8,13 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qat_plugin.config.presets import A8, PRESETS
 from qat_plugin.numerics.fake_quant import gpu
 from qat_plugin.numerics.fake_quant.backend import Saved, Wants
 from qat_plugin.numerics.formats import get_format
 from qat_plugin.numerics.tiling import WHOLE, Tiling
 from qat_plugin.training import biases
-from qat_plugin.training.quantizers import clipping, learned, merging
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
@@ -52,7 +50,7 @@ def by_range(x, fmt, tiling, **wants):
     gpu.forward(x, None, fmt, tiling, Wants(mask=False, raw=True, **wants))
 
 
-def assert_exact(kernel, fused_multiply_adds=False):
+def assert_exact(kernel):
     if "ptx" in kernel.asm:
         assert kernel.asm["cubin"]
         code = kernel.asm["ptx"]
@@ -60,14 +58,14 @@ def assert_exact(kernel, fused_multiply_adds=False):
             kernel.name
         )
         assert not re.search(r"\b(add|sub|mul)\.f32", code), "without .rn, ptxas may fuse these"
-        assert fused_multiply_adds or "fma." not in code, kernel.name
+        assert "fma." not in code, kernel.name
     else:  # its exact division is made of fused multiply-adds, so the step before is read
         assert kernel.asm["hsaco"]
         code = kernel.asm["llir"]
         assert not re.search(r"amdgcn\.rcp|fmuladd|\b(contract|afn|arcp|fast|reassoc) (float|<)", code), (
             kernel.name
         )
-        assert fused_multiply_adds or "llvm.fma" not in code, kernel.name
+        assert "llvm.fma" not in code, kernel.name
 
 
 @torch.no_grad()
@@ -90,22 +88,10 @@ def test_every_kernel_compiles_and_divides_exactly(compiled):
 
 
 @torch.no_grad()
-def test_the_kernels_of_a_steps_small_work_compile(compiled):
+def test_the_kernel_for_biases_compiles(compiled):
     x = torch.ones(8)
     biases._in_one_launch(x, (x[0], x), torch.nn.BatchNorm1d(8), False, torch.bfloat16)
     assert_exact(compiled[0])
-    merging._in_one_launch(A8, [[x[:2]], [x[:2]], [x[0]], [x[:2]]])
-    assert_exact(compiled[1], fused_multiply_adds=True)
-    with pytest.raises(ArithmeticError, match="step differs"):  # since nothing ran
-        learned._compare(x.device, "")
-    assert {kernel.name for kernel in compiled[2:]} == {"find_overflow", "adam_step"}
-
-
-def test_the_search_compiles(compiled):
-    clipping.widen(torch.zeros(2), torch.ones(300).bfloat16(), PRESETS["w4a4"].activation, None)
-    assert [kernel.name for kernel in compiled] == ["clipping_errors", "clipping_errors", "widen_by_best"]
-    for kernel in compiled:
-        assert_exact(kernel)
 
 
 @torch.no_grad()

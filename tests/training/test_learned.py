@@ -127,3 +127,15 @@ def test_scales_start_near_the_least_squared_error(bits):
 def test_bad_options_are_named(options):
     with pytest.raises((TypeError, ValueError), match=f"Learned's {next(iter(options))}"):
         Learned(**options)
+
+
+def test_ranges_and_scales_take_what_another_rank_adds():
+    model = calibrate(prepare(nn.Linear(4, 4), "w4a8"), [torch.ones(2, 4)], compensate=False)
+    ranges = Ranges(model, lambda flat: flat.copy_(torch.tensor([2.0, 3.0])))
+    inputs, weights = ranges.quantizers
+    optimizer = ScaleOptimizer([weights], lambda flat: flat.add_(1))
+    scale = weights.scale.detach().clone()
+    ranges.commit()
+    optimizer.step(gradients={weights.scale: torch.full((4,), 5.0)})
+    assert inputs.range.tolist() == [1, 2] and inputs.seen.isneginf().all()
+    torch.testing.assert_close(weights.scale_moments[0], (5 * scale + 1) / 10)

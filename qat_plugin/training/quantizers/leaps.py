@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qat_plugin.numerics.tensor import constant
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
 RECENT_STEPS = 16
@@ -56,8 +55,8 @@ def screen(group: Sequence[ActivationQuantizer]) -> None:
     ordinary = sizes <= LEAP * usual
     merges = usable & ordinary[:, -1]
 
-    in_window = constant(tuple(it for quantizer in group for it in _window_flags(quantizer)), sizes)
-    counted = ordinary * in_window.view_as(sizes)
+    last_steps = sizes.new_ones(RECENT_STEPS, RECENT_STEPS).triu()  # row -n marks the last n
+    counted = ordinary * torch.stack([last_steps[-it.window] for it in group])
     widest = (recent * _spread(counted, recent)).amax(1)
     leap = torch.where(size > _REPORTED * usual[:, 0], math.inf, -math.inf)
     skipped = leap.where(usable, size)
@@ -70,10 +69,6 @@ def screen(group: Sequence[ActivationQuantizer]) -> None:
     olds = [tensor for it in group for tensor in (it.seen, it.count, recent_of(it))]
     news = [row for rows in zip(seen, count, recent, strict=True) for row in rows]
     torch._foreach_copy_(olds, news)
-
-
-def _window_flags(quantizer: ActivationQuantizer) -> list[float]:
-    return [0.0] * (RECENT_STEPS - quantizer.window) + [1.0] * quantizer.window
 
 
 def _spread(flags: Tensor, like: Tensor) -> Tensor:

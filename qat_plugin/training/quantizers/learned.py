@@ -8,20 +8,13 @@ import torch
 from torch import Tensor
 
 from qat_plugin.config.qparams import Learned
-from qat_plugin.config.specs import QuantSpec
-from qat_plugin.config.targets import TARGETS
-from qat_plugin.model.state import ModelState
-from qat_plugin.numerics.fake_quant.gpu import availability
-from qat_plugin.numerics.fake_quant.gpu.launch import launch_flat
 from qat_plugin.numerics.scales import MIN_SCALE
 from qat_plugin.numerics.signed_scales import SIGNED_FLOAT16
 from qat_plugin.numerics.tensor import read_together
-from qat_plugin.numerics.tiling import Tiling
 from qat_plugin.training.host import Reduce
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-12
-_KERNELS = "qat_plugin.training.step_kernels"
 _WARM_UP = 1000  # steps, for scales that codes were chosen for
 
 
@@ -51,12 +44,6 @@ class ScaleOptimizer:
         self._warm_ups = self._rates.new_tensor([_warm_up(q) for q in owners])[self._leaf_index]
         self._not_finite = torch.zeros_like(self._rates, dtype=torch.bool)
         self._no, self._yes = self._rates.new_tensor([0, 1])
-        self._limits = self._rates.new_tensor(
-            [
-                *((_floor(q), math.inf) for q in self.quantizers),
-                *((q.codes.min, q.codes.max) for q in self._shifted),
-            ]
-        )
         # The quantizers keep views of the moments, which is how checkpoints come to hold them.
         keys = ["scale_moments"] * len(self._scales) + ["zero_point_moments"] * len(self._shifted)
         kept = [getattr(q, key) for q, key in zip(owners, keys, strict=True)]
@@ -84,46 +71,19 @@ class ScaleOptimizer:
         if gradients is None:
             gradients = {leaf: leaf.grad for leaf in self._leaves if leaf.grad is not None}
             self.zero_grad()
-        device = self._rates.device
-        has_kernels = availability.is_ordinary(self._rates) and availability.passes(
-            _compare, device, "learned scales"
-        )
-        self._step(gradients, loss_scale, has_kernels)
-
-    def _step(self, gradients: Mapping[Tensor, Tensor], loss_scale: Tensor | float, in_kernels: bool) -> None:
         grads = [gradients[leaf] if leaf in gradients else torch.zeros_like(leaf) for leaf in self._leaves]
-        if not in_kernels or self._reduce_sum is not None:  # ranks add up the same, whatever runs on each
-            grads[: len(self._scales)] = torch._foreach_mul(grads[: len(self._scales)], self._scales)
+        grads[: len(self._scales)] = torch._foreach_mul(grads[: len(self._scales)], self._scales)
         flags = [self._yes if leaf in gradients else self._no for leaf in self._leaves]
-        workspace = [self._no, *self._leaves] if in_kernels else []
-        flat = torch.cat([it.flatten().to(self._rates.device) for it in (*grads, *flags, *workspace)])
-        size, shared = len(self._rates), len(self._rates) + len(flags)
-        grad, present = flat[:size], flat[size:shared]
+        flat = torch.cat([it.flatten().to(self._rates.device) for it in (*grads, *flags)])
+        grad, present = flat.split([len(self._rates), len(flags)])
         scaled = isinstance(loss_scale, Tensor)  # GradScaler overflows on purpose
         if scaled or loss_scale != 1:
             grad /= loss_scale
         if self._reduce_sum is not None:
-            self._reduce_sum(flat[:shared])
-        if in_kernels:
-            self._update_in_kernels(grad, present, scaled, flat[shared], flat[shared + 1 :])
-        else:
-            self._update_in_torch(grad, present, scaled)
+            self._reduce_sum(flat)
+        self._update(grad, present, scaled)
 
-    def _update_in_kernels(
-        self, grad: Tensor, present: Tensor, scaled: bool, overflow: Tensor, values: Tensor
-    ) -> None:
-        """`overflow` is a zero, and `values` a copy of the leaves."""
-        size, scales = len(grad), sum(self._sizes[: len(self._scales)])
-        weights, logarithms = [1 - it for it in _BETAS], [math.log2(it) for it in _BETAS]
-        noted = None if scaled else self._not_finite.view(torch.uint8)
-        raw, state = scales if self._reduce_sum is None else 0, (values, grad, self._moments)
-        launch_flat(f"{_KERNELS}.find_overflow", size, overflow, noted, *state, size, raw, *weights)
-        settings = self._rates, self._warm_ups, self._leaf_index, present, self._limits
-        numbers = size, scales, *weights, *logarithms, _EPSILON
-        launch_flat(f"{_KERNELS}.adam_step", size, overflow, *state, *settings, *numbers)
-        torch._foreach_copy_(self._leaves, self._by_leaf(values))
-
-    def _update_in_torch(self, grad: Tensor, present: Tensor, scaled: bool) -> None:
+    def _update(self, grad: Tensor, present: Tensor, scaled: bool) -> None:
         if not scaled:
             self._not_finite |= ~grad.isfinite()
         mean, square, steps = self._moments
@@ -188,24 +148,3 @@ def _learning_offsets(quantizers: Sequence[Quantizer]) -> list[Quantizer]:
     activations = [q for q in shifted if isinstance(q, ActivationQuantizer)]
     below = dict(zip(activations, read_together([q.range[0].amax() for q in activations]), strict=True))
     return [q for q in shifted if not isinstance(q, ActivationQuantizer) or below[q] > 0]
-
-
-def _compare(device: torch.device, _: str) -> None:
-    """The kernels against torch's ops, over steps that include an overflow and a missing gradient."""
-    spec, results = QuantSpec("uint4", qparams=Learned(lr=0.1), granularity="channel", symmetric=False), []
-    for in_kernels in (True, False):
-        start, *steps = availability.noise((5, 4, 100), device)
-        steps[1][0, 0] = math.inf
-        state = ModelState(TARGETS["reference"])
-        quantizers = [Quantizer("", spec, spec.codes, Tiling(0), state) for _ in range(2)]
-        for quantizer, values in zip(quantizers, start, strict=False):
-            quantizer.hold(values.exp(), values.abs())
-        quantizers[1].pinned = True
-        optimizer = ScaleOptimizer(quantizers)
-        for index, grads in enumerate(steps):
-            optimizer._step(
-                dict(zip(optimizer._leaves, grads[: 4 - index // 3], strict=False)), 1.0, in_kernels
-            )
-        results.append([torch.cat(optimizer._leaves), optimizer._moments, optimizer._not_finite.float()])
-    for found, wanted in zip(*results, strict=True):
-        availability.expect("step", found, wanted, (wanted.abs() + 1) * 1e-3)

@@ -46,18 +46,12 @@ def search_range(
 
 def merge_range(qparams: QParams, kept: Tensor, seen: Tensor, count: Tensor) -> Tensor:
     """Merge a step's range into the one kept from `count` earlier steps. Both are (-low, high)."""
-    if (weight := least_weight(qparams)) is None:
-        return torch.maximum(kept, seen)
-    # A plain mean at first, or the first batch would outweigh the next hundred.
-    return torch.lerp(kept, seen, (1 / (count + 1)).clamp(min=weight))
-
-
-def least_weight(qparams: QParams) -> float | None:
-    """The share that a step has in a moving average at last, or None for a range that only widens."""
     observer = observer_of(qparams)
     if isinstance(observer, MinMax):
-        return None
-    return 1.0 - (observer.decay if isinstance(observer, EMA) else _DECAY)
+        return torch.maximum(kept, seen)
+    decay = observer.decay if isinstance(observer, EMA) else _DECAY
+    # A plain mean at first, or the first batch would outweigh the next hundred.
+    return torch.lerp(kept, seen, (1 / (count + 1)).clamp(min=1.0 - decay))
 
 
 def _percentiles(rows: Tensor, q: float) -> tuple[Tensor, Tensor]:

@@ -19,17 +19,14 @@ from qat_plugin.numerics.fake_quant import api, gpu
 from qat_plugin.numerics.fake_quant.backend import Result, Wants
 from qat_plugin.numerics.fake_quant.saving import recomputed
 from qat_plugin.numerics.formats import Format
-from qat_plugin.numerics.interception import may_batch
 from qat_plugin.numerics.sampling import thin
 from qat_plugin.numerics.scales import block_scales, qparams_from_range, round_scale
 from qat_plugin.numerics.tensor import moved_together
 from qat_plugin.numerics.tiling import Tiling
-from qat_plugin.training.quantizers import clipping
 from qat_plugin.training.quantizers.observers import estimate_range
 
 Bounds = tuple[float, float] | None  # of a clamp that follows
 _MEASURED_VALUES = 4096
-_MOST_NOTES = 8  # a quantizer in a loop would gather them without end
 
 
 class ScaleSource(Enum):
@@ -217,8 +214,6 @@ class Quantizer:
 class ActivationQuantizer(Quantizer):
     """Forward only notes each batch's range; `Ranges.commit` moves the scale, between steps."""
 
-    # Ends that `seen` still lacks. On an accelerator, `merging.py` adds those of all quantizers at once.
-    notes: tuple[tuple[Tensor, Tensor, Bounds], ...] = ()
     recent: Tensor | None = None  # the last steps' ranges, by which `leaps.py` judges the next
     window = 1  # how many steps are taken together, where one has few values
     values = 0  # how many it saw while the data flow was recorded
@@ -303,14 +298,8 @@ class ActivationQuantizer(Quantizer):
         if not self.searches and gpu.supports_range(x, tiling, self.seen):
             gpu.widen(self.seen, x, tiling, bounds)
             return
-        if self.searches and clipping.has_kernels(self.seen, x, self.spec):
-            clipping.widen(self.seen, x, self.spec, bounds)
-            return
         low, high = estimate_range(x, self.spec, self.codes, tiling)
-        if may_batch(low) and not low.ndim and len(self.notes) < _MOST_NOTES:
-            self.notes += ((low, high, bounds),)
-        else:
-            torch.maximum(self.seen, reach_of(low, high, bounds), out=self.seen)
+        torch.maximum(self.seen, _reach_of(low, high, bounds), out=self.seen)
 
     def _warn_of_no_range(self) -> None:
         if self.state.first_time("no range"):
@@ -327,12 +316,12 @@ class ActivationQuantizer(Quantizer):
         self.hold(*self.from_range(-self.range[0], self.range[1]))
 
 
-def reach_of(low: Tensor, high: Tensor, bounds: Bounds, dim: int = 0) -> Tensor:
-    """(-low, high) along `dim`, within the bounds, and neither below 0."""
+def _reach_of(low: Tensor, high: Tensor, bounds: Bounds) -> Tensor:
+    """Return (-low, high), within the bounds, and neither below 0."""
     # NaN becomes inf, which survives a maximum across ranks and marks the step as unusable.
-    reach = torch.stack([-low, high], dim).nan_to_num(math.inf, math.inf, math.inf)
+    reach = torch.stack([-low, high]).nan_to_num(math.inf, math.inf, math.inf)
     if bounds is not None:
-        reach = reach.where(reach == math.inf, torch.stack([-low.clamp(*bounds), high.clamp(*bounds)], dim))
+        reach = reach.where(reach == math.inf, torch.stack([-low.clamp(*bounds), high.clamp(*bounds)]))
     return reach.clamp(min=0)
 
 

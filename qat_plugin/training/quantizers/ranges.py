@@ -16,7 +16,7 @@ from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host, Reduce
 from qat_plugin.training.placement import points, unquantize_output
 from qat_plugin.training.quantizers.leaps import recent_of, screen, window_for
-from qat_plugin.training.quantizers.merging import merge, settle_notes
+from qat_plugin.training.quantizers.merging import merge
 from qat_plugin.training.quantizers.observers import estimate_range
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer, ScaleSource
 
@@ -43,7 +43,6 @@ class Ranges:
     def commit(self) -> None:
         """End a step: merge what it saw, on all ranks, into the ranges, and derive the scales."""
         state = self.state
-        settle_notes(self.activations)
         groups: dict[object, list[ActivationQuantizer]] = {}
         for quantizer in (q for q in self.activations if q.gathers):
             alone = quantizer.seen.ndim > 1 or SCALE_FORMATS[quantizer.spec.scale_format].two_level
@@ -72,7 +71,6 @@ class Ranges:
         """Forget what an unfinished step saw."""
         for quantizer in self.activations:
             quantizer.seen.fill_(-math.inf)
-            quantizer.notes = ()
 
     def search_weights(self) -> None:
         """Find the weights' ranges that are too slow to find in every forward."""

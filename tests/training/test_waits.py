@@ -1,6 +1,7 @@
-"""On an accelerator, small work is done for all layers at once, and the host seldom waits."""
+"""On an accelerator, the host seldom waits."""
 
 import copy
+import itertools
 import math
 from functools import partial
 from unittest import mock
@@ -12,104 +13,30 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from qat_plugin import MSE, MinMax, QATCallback, QuantSpec, Schedule, Scheme, calibrate, prepare
-from qat_plugin.config.presets import A8
+from qat_plugin.config.schedule import Phase
 from qat_plugin.model import tree
 from qat_plugin.model.flow.record import recording
-from qat_plugin.training.batched import Batched
-from qat_plugin.training.quantizers.merging import settle_notes
-from qat_plugin.training.quantizers.quantizer import move_together
 from qat_plugin.training.quantizers.ranges import Ranges
 from tests.models import Classifier, Net, images, with_trained_norms
 from tests.standin_device import DEVICE, counts, isolated
 from tests.standin_device import trainer as device_trainer
 
-SHIFTED = Scheme(QuantSpec("uint8", qparams=MinMax(), granularity="channel", symmetric=False), A8)
 
-
-def on_device(scheme):
-    model = calibrate(prepare(with_trained_norms(Net()), scheme), [images()], compensate=False).to(DEVICE)
-    move_together(Ranges(model).quantizers, torch.device(DEVICE))
-    return model
-
-
-def step(model, batches, forward=Net.forward):
-    """The output and the gradients, and the launches that they took."""
-    model, x = copy.deepcopy(model), images().to(DEVICE)
-    ranges = Ranges(model)
-    counts.clear()
-    with ranges.state.using(batched=Batched(ranges.weights) if batches else None):
-        (y := forward(model, x)).square().sum().backward()
-    launches = counts["launches"]
-    return [it.cpu() for it in (y.detach(), *(it.grad for it in model.parameters()))], launches
-
-
-def assert_same(found, wanted):
-    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a4", "fp8", SHIFTED], ids=str)
 @isolated
-def test_scales_and_biases_have_the_bits_of_each_layers_own_in_fewer_launches(scheme):
-    model = on_device(scheme)
-    (found, fewer), (wanted, more) = step(model, True), step(model, False)
-    assert_same(found, wanted)
-    assert fewer < more
-
-
-def editing(edit):
-    def forward(model, x):
-        model.pool.register_forward_hook(lambda *_: torch.no_grad()(edit)(model.block) and None)
-        return model(x)
-
-    return forward
-
-
-def twice(model, x):
-    first = model(x)
-    model.block.conv1.weight.data.mul_(3)
-    return first.detach() + model(x)
-
-
-FORWARDS = {
-    "weight": editing(lambda block: [block.conv1.weight.mul_(3)]),
-    "new data": editing(lambda block: [setattr(block.conv1.weight, "data", 3 * block.conv1.weight)]),
-    "norm": editing(lambda block: [block.bn1.running_mean.add_(0.1)]),
-    "mode": editing(lambda block: block.train()),
-    "second call": twice,
-}
-
-
-@pytest.mark.parametrize("name", FORWARDS)
-@isolated
-def test_a_layer_that_changes_during_the_batch_does_its_own_work(name):
-    model = on_device("w8a8")
-    found, wanted = (step(model, batches, FORWARDS[name])[0] for batches in (True, False))
-    assert_same(found, wanted)
-    assert not torch.equal(found[0], step(model, True)[0][0])
-
-
-@pytest.mark.parametrize("selective", [False, True])
-@isolated
-def test_activation_checkpointing_gives_the_same_gradients(selective):
+def test_selective_activation_checkpointing_gives_the_same_gradients():
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
-    options = {"context_fn": contexts} if selective else {}
-
-    def forward(model, x):
-        with tree.state_of(model).using(observe=True):
-            checkpoint(model, x, use_reentrant=False, **options).sum().backward()
-        return model(x)
-
-    def without(model, x):
-        model(x).sum().backward()
-        return model(x)
-
-    model = on_device("w8a8")
-    assert_same(step(model, True, forward)[0], step(model, False, without)[0])
+    model, x = calibrate(prepare(with_trained_norms(Net())), [images()]).to(DEVICE), images().to(DEVICE)
+    other = copy.deepcopy(model)
+    with tree.state_of(model).using(observe=True):
+        checkpoint(model, x, use_reentrant=False, context_fn=contexts).sum().backward()
+    other(x).sum().backward()
+    found, wanted = ([it.grad.cpu() for it in net.parameters()] for net in (model, other))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("qparams", [MinMax(), MSE()])
 @isolated
-def test_noted_ranges_are_the_cpus_for_many_calls_bounds_and_inf(qparams):
+def test_ranges_are_the_cpus_for_many_calls_bounds_and_inf(qparams):
     spec, found = QuantSpec("uint8", qparams=qparams, symmetric=False), []
     xs = torch.randn(12, 20) * torch.rand(12, 1)
     for device in ("cpu", DEVICE):
@@ -122,11 +49,8 @@ def test_noted_ranges_are_the_cpus_for_many_calls_bounds_and_inf(qparams):
             many.observe(x)
         bounded.observe(xs.to(device), (0, 0.5))
         overflowed.observe(xs.where(xs < 1, math.nan).to(device), (0, 0.5))
-        assert bool(many.notes) == (device == DEVICE) and len(many.notes) < len(xs)
-        settle_notes(ranges.activations)
         found.append([it.seen.cpu() for it in ranges.activations])
-    assert_same(*found)
-    assert found[1][2].isposinf().all() and found[1][3].isneginf().all()
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 class Uneven(nn.Module):
@@ -185,3 +109,21 @@ def test_steps_that_log_or_change_phase_wait_as_often_for_more_layers(tmp_path):
     waits_by_step(tmp_path, 3)  # a process sends each constant to the device once
     few, many = (waits_by_step(tmp_path, layers) for layers in (3, 6))
     assert few == many and len(many) == 12
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("scheme", "quantizers"), [("w8a8", 51), ("w4a4", 62)])
+@isolated
+def test_resnet18_takes_one_kernel_for_each_quantizer_and_seldom_waits(scheme, quantizers):
+    pytest.importorskip("triton")
+    from benchmarks.launches import count
+
+    phases = list(Phase)[1:]
+    steps = count(scheme, list(itertools.product(phases, ("entry", "plain", "triton"))))
+    (base,) = count(None, [(Phase.FLOAT, "plain")] * 2).values()
+    assert steps[Phase.QPARAMS_FROZEN, "triton"].launches["round_with_qparams"] == quantizers
+    for phase in phases:
+        assert steps[phase, "entry"].waits - base.waits <= 12, phase
+        for path in ("triton", "plain"):
+            assert steps[phase, path].waits - base.waits == (phase == Phase.CALIBRATE), (phase, path)
