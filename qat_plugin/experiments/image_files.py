@@ -71,7 +71,10 @@ def read_image(path: str | Path) -> "Image":
         # Given a name, Pillow maps the file, and then scrambles a grey TIFF that is stored on its side.
         with open(path, "rb") as stream, Image.open(stream, formats=_formats()) as file:
             bits = getattr(file, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, (16,))[0]
-            image = ImageOps.exif_transpose(file)
+            file.load()
+            image: Image.Image = file
+            with suppress(SyntaxError):  # viewers ignore a damaged EXIF
+                image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I;16") or (image.mode == "I" and file.format in ("PNG", "PPM")):
                 image = _in_8_bits(image, white=2**bits - 1)
             elif image.mode in ("I", "F"):

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import textwrap
 from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,7 @@ _LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1}
 _DELIMITERS = "\t,;"
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _DOUBLED_MARKS = re.compile(r'"[^"]*(""[^"]*)+"')
+_BEGINS_WITH_A_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _NOT_SPACE = re.compile(r"\S")
 _LONGEST_CELL = 2**31 - 1  # the csv module's own limit is shorter than many a document
 
@@ -38,24 +40,31 @@ def read_sentences(path: Path) -> list[tuple[str, int]]:
 def read_prose(path: Path, field: str = "text") -> str:
     """Read a text without its blank lines and the space around the others.
 
-    Of JSON, JSON Lines, CSV, TSV or Parquet, that is the `field` of each record, one after the other.
+    Of JSON, JSON Lines, CSV, TSV or Parquet, that is the `field` of each record, one after the other. Within
+    a record, lines keep their indentation.
     """
-    lines = (line.strip() for document in _documents(path, field) for line in document.split("\n"))
+    records = _records(path, field)
+    if isinstance(records, str):
+        lines = [line.strip() for line in records.split("\n")]
+    else:
+        texts = map(textwrap.dedent, _texts(path, records, field))
+        lines = [line.rstrip() for text in texts for line in text.split("\n")]
     return "\n".join(filter(None, lines))
 
 
-def _documents(path: Path, field: str) -> list[str]:
+def _records(path: Path, field: str) -> list[object] | str:
+    """The file's records, or its text if that is prose."""
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
-        return _texts(path, _parquet_records(path, field), field)
+        return _parquet_records(path, field)
     text = _read(path)
-    if suffix in _JSON_SUFFIXES or _begins_with_a_record(text):
+    if suffix in _JSON_SUFFIXES or _BEGINS_WITH_A_RECORD.match(text):
         try:
-            return _texts(path, _json_records(text), field)
+            return _json_records(text)
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno} is no valid JSON: {error.msg}.") from error
-    delimiter = _delimiter(text, field, {".csv": ",", ".tsv": "\t"}.get(suffix))
-    return [text] if delimiter is None else _texts(path, _table_records(path, text, delimiter), field)
+    delimiter = _delimiter(text, field) or {".csv": ",", ".tsv": "\t"}.get(suffix)
+    return text if delimiter is None else _table_records(path, text, delimiter)
 
 
 def _texts(path: Path, records: list[object], field: str) -> list[str]:
@@ -89,10 +98,6 @@ def _json_records(text: str) -> list[object]:
     return values[0] if len(values) == 1 and isinstance(values[0], list) else values
 
 
-def _begins_with_a_record(text: str) -> bool:
-    return re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text) is not None
-
-
 def _parquet_records(path: Path, field: str) -> list[object]:
     _check_exists(path)
     try:
@@ -103,14 +108,14 @@ def _parquet_records(path: Path, field: str) -> list[object]:
         return file.read([field] if field in file.schema_arrow.names else None).to_pylist()
 
 
-def _delimiter(text: str, field: str, by_suffix: str | None) -> str | None:
-    """That which makes `field` one of several cells of the first line. None means prose."""
+def _delimiter(text: str, field: str) -> str | None:
+    """That which makes `field` one of several cells of the first line. In prose, a space follows it."""
     first = text.lstrip().partition("\n")[0].lower()
     for delimiter in _DELIMITERS:
         cells = [cell.strip('"') for cell in first.split(delimiter)]
-        if len(cells) > 1 and field.lower() in cells:
+        if len(cells) > 1 and field.lower() in cells and f"{delimiter} " not in first:
             return delimiter
-    return by_suffix
+    return None
 
 
 def _table_records(path: Path, text: str, delimiter: str) -> list[object]:

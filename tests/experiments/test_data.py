@@ -180,7 +180,15 @@ def test_unreadable_records_name_the_cause(tmp_path, name, content, message):
         read_prose(tmp_path / name)
 
 
-@pytest.mark.parametrize("text", ["{curly} prose", "[1] A note", '"Yes," he said', "Well, text, and more"])
+def test_a_record_keeps_its_indentation(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": " def f():\n     return 1 \n"}))
+    assert read_prose(tmp_path / "a.jsonl") == "def f():\n    return 1"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{curly} prose", "[1] A note", '"Yes," he said', "Well, text, and more", "Text, or speech\nis data"],
+)
 def test_prose_may_begin_as_records_do(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     assert read_prose(tmp_path / "a.txt") == text

@@ -29,6 +29,12 @@ def test_an_image_is_turned_as_its_exif_says(tmp_path, suffix, orientation, stor
     assert off_by(tmp_path / f"a.{suffix}", GREY) < 8
 
 
+@pytest.mark.parametrize("suffix", ["png", "webp"])
+def test_a_damaged_exif_is_ignored(tmp_path, suffix):
+    Image.fromarray(GREY).save(tmp_path / f"a.{suffix}", exif=b"not a TIFF header", lossless=True)
+    assert off_by(tmp_path / f"a.{suffix}", GREY) == 0
+
+
 @pytest.mark.parametrize(
     ("name", "values"),
     [
