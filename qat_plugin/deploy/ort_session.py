@@ -31,7 +31,11 @@ class Session:
             self.session = running.open_session(path)
             self._run(tensors_in(call))  # a call that meets NaN cannot check the graph
             reference = running.reference_of(graph, lambda: _without_outer_hooks(module))
-            running.check_fused(graph, path, reference, running.run_example(graph, self.session))
+            _, can_fuse = running.check_fused(
+                graph, path, reference, running.run_example(graph, self.session)
+            )
+            if not can_fuse:
+                self.session = running.open_session(path, fuse=False)
         self.signature, self.guards = _signature(call), _SizeGuards(graph.program)
         leaves, self.structure = pytree.tree_flatten(graph.expected)
         self.leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]

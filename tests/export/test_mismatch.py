@@ -128,6 +128,10 @@ def test_wrong_fused_kernels_are_put_down_to_the_cpu_only_if_the_weights_can_ove
     with pytest.warns(UserWarning, match="without VNNI") if full_range else pytest.raises(RuntimeError):
         export_onnx(model, tmp_path / "model", x)
     assert (tmp_path / "model").exists() == full_range
+    if full_range:  # and the engine does not answer with them
+        model, x = trained(nn.Sequential(nn.Linear(16, 16)), "onnxruntime", full_range_weights=True)
+        with pytest.warns(UserWarning, match="without VNNI"):
+            torch.testing.assert_close(convert(model)(x), model(x), atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize(("export", "engine"), EXPORTS)

@@ -63,25 +63,27 @@ def check_file(graph: Graph, path: Path, reference: Reference, *, for_onnxruntim
     """Run the example in onnxruntime, else in onnx.reference. Return which it was, and the SQNR in dB."""
     runtime, results = run_somewhere(graph, path, for_onnxruntime=for_onnxruntime)
     if runtime == "onnxruntime" and not graph.for_tensorrt:
-        return runtime, check_fused(graph, path, reference, results)
+        return runtime, check_fused(graph, path, reference, results)[0]
     return runtime, reference.check(results, runtime)
 
 
-def check_fused(graph: Graph, path: Path, reference: Reference, results: Sequence[Tensor]) -> float:
-    """Check what onnxruntime's fused kernels gave. Their overflow on this CPU is no fault of the file's."""
+def check_fused(
+    graph: Graph, path: Path, reference: Reference, results: Sequence[Tensor]
+) -> tuple[float, bool]:
+    """Return the SQNR, and whether the fused kernels gave it. Their overflow is no fault of the file's."""
     try:
-        return reference.check(results, "onnxruntime")
+        return reference.check(results, "onnxruntime"), True
     except MismatchError:
         if not _can_overflow(graph):
             raise
     decibels = reference.check(run_example(graph, open_session(path, fuse=False)), "onnxruntime")
     warnings.warn(
-        "The graph is right, but onnxruntime's fused kernels give other results with it on this CPU. Its "
-        "8-bit weights are not bounded, so they overflow on x86 without VNNI. To run it on such a CPU, train "
-        "with engine='onnxruntime' and without full_range_weights.",
+        "The graph is right, but runs here only without onnxruntime's fused kernels, and so in float. Its "
+        "8-bit weights are not bounded, so they overflow on x86 without VNNI. For integer kernels on such a "
+        "CPU, train with engine='onnxruntime' and without full_range_weights.",
         stacklevel=4,
     )
-    return decibels
+    return decibels, False
 
 
 def run_somewhere(graph: Graph, path: Path, *, for_onnxruntime: bool = False) -> tuple[str, list[Tensor]]:
