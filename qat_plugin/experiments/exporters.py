@@ -12,7 +12,7 @@ from lightning import LightningModule
 from torch import Tensor
 
 from qat_plugin import export_compressed_tensors, export_executorch, export_gguf, export_onnx, export_program
-from qat_plugin.experiments import llama_programs, measure
+from qat_plugin.experiments import llama_programs, measure, secrets
 from qat_plugin.experiments.forward_calls import Recording, Replay
 from qat_plugin.experiments.tasks import LanguageModel
 from qat_plugin.export.huggingface import only_transformer
@@ -141,6 +141,8 @@ class _Gguf(Exporter):
         return f"llama.cpp is not installed: the PATH lacks {missing}" if missing else None
 
     def write(self, model: LightningModule, path: Path) -> None:
+        net = only_transformer(model)
+        net.name_or_path = secrets.hide(net.name_or_path)  # which the file takes its name from
         export_gguf(model, path, tokenizer=self.tokenizer)
 
     def reroute(self, model: LightningModule, path: Path, scratch: Path) -> None:

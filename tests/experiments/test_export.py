@@ -129,9 +129,10 @@ def test_llama_cpp_takes_padding_and_labels(family, tmp_path):
 @pytest.mark.slow
 def test_without_llama_cpp_the_file_is_written_and_the_table_says_so(qat_train, chat, monkeypatch, capsys):
     monkeypatch.setattr(shutil, "which", lambda name, real=shutil.which: "llama" not in name and real(name))
+    monkeypatch.setenv("MODEL", "tiny")
     with pytest.warns(UserWarning, match="llama.cpp is not installed"):
-        folder = qat_train(*chat)
-    assert (folder / "model.gguf").exists()
+        folder = qat_train(*chat, "model.name=${oc.env:MODEL}")
+    assert gguf_models.read(folder / "model.gguf")[0]["general.name"] == "${oc.env:MODEL}"
     assert "model.gguf was written but not run" in capsys.readouterr().out
 
 
