@@ -173,6 +173,7 @@ def _hush_lightning() -> None:
         "Checkpoint directory .* is not empty",
         "GPU available but not used",
         "your dataloader is not resumable",  # `Resumable` makes it so
+        "quantized_resize_cpu_ does not have a deterministic",  # the kernel fills what it resizes
         "LeafSpec",  # Lightning's own use of a name that torch has deprecated
     ):
         warnings.filterwarnings("ignore", f".*{remark}")

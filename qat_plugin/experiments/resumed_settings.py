@@ -22,17 +22,8 @@ _RUNNING = (
 )
 # These may always change.
 _FREE = (
-    *(
-        "resume",
-        "repeat",
-        "export",
-        "onnx",
-        "dirpath",
-        "verify",
-        "convert_from",
-        "logger",
-        "checkpoint_minutes",
-    ),
+    *("resume", "repeat", "export", "onnx", "dirpath"),
+    *("verify", "convert_from", "logger", "checkpoint_minutes"),
     *(f"data.{key}" for key in ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")),
     *(f"{stage}trainer.{key}" for stage in ("", "pretrain.") for key in (*_MEASURING, *_RUNNING)),
 )

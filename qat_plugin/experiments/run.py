@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from qat_plugin import QATCallback, calibrate, convert, lightning_internals, prepare
 from qat_plugin.experiments import provenance, secrets, stages, used_folders
 from qat_plugin.experiments.bench import Bench, load_bench
-from qat_plugin.experiments.config import OPTIONS, callback, pretraining, quantization, resolve
+from qat_plugin.experiments.config import OPTIONS, callback, leaves, pretraining, quantization, resolve
 from qat_plugin.experiments.results import FILE, Results, read_results, write_results
 from qat_plugin.experiments.resumed_settings import Settled, settle
 from qat_plugin.experiments.saved_run import CONFIG, write_config
@@ -65,7 +65,7 @@ def run(
         if settled is not None:
             record = _take_up(settled, folder, record.results)
         else:
-            used_folders.clear_for_run(folder, needed=config.float_checkpoint)
+            used_folders.clear_for_run(folder, (it for _, it in leaves(OmegaConf.to_container(config))))
             record.write(folder)
             for name, text in (launch_files or {}).items():
                 write_atomically(folder / name, text.encode())

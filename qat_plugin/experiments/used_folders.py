@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,9 +9,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from qat_plugin.experiments.exporters import EXPORTERS
-from qat_plugin.experiments.results import FILE
+from qat_plugin.experiments.results import FILE, read_results
 from qat_plugin.experiments.saved_run import CONFIG, HYDRA_FOLDER
 from qat_plugin.experiments.stages import FLOAT_WEIGHTS
+from qat_plugin.export.files import copy_file
 
 MODELS = ("quantized", *dict.fromkeys(it.file for it in EXPORTERS.values()), "model.onnx.data")
 
@@ -40,22 +40,22 @@ def held(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def clear_for_run(folder: Path, needed: str | None = None) -> None:
-    """`needed` is a file that the new run starts from. If that is the earlier run's, both get it."""
-    names = [*_FILLED_BY_A_RUN, *_OF_A_RUN, FILE] if (folder / FILE).exists() else _OF_A_RUN
+def clear_for_run(folder: Path, settings: Iterable[object] = ()) -> None:
+    """If one of the new run's `settings` names a file of the earlier run, both get it."""
+    names = [*(_FILLED_BY_A_RUN if _holds_run(folder) else ()), *_OF_A_RUN, FILE]
+    paths = (os.path.expanduser(it) for it in settings if isinstance(it, str))
+    needed = [Path(it).resolve() for it in paths if os.path.isfile(it)]
     place = set_aside(folder, names)
-    if place is not None and needed is not None:
-        path = Path(needed).expanduser().resolve()
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(place / path.relative_to(folder.resolve()), path)
+    for path in needed:
+        if place is not None and not path.exists():
+            copy_file(place / path.relative_to(folder.resolve()), path)
 
 
 def clear_for_sweep(folder: Path, needed: Iterable[str]) -> None:
     """`needed` are the paths that the new sweep starts from."""
     if not any((folder / name).exists() for name in _OF_A_SWEEP):
         return
-    names = [*(path.parent.name for path in folder.glob(f"*/{FILE}")), *_OF_A_SWEEP]
+    names = [*(path.name for path in folder.iterdir() if _holds_run(path)), *_OF_A_SWEEP]
     for path in needed:
         if any(Path(path).expanduser().resolve().is_relative_to(folder.resolve() / it) for it in names):
             raise ValueError(
@@ -71,13 +71,20 @@ def set_aside(folder: Path, names: Sequence[str], copied: Sequence[str] = ()) ->
         return None
     place = _new_place(folder.resolve())
     for name in copied:
-        shutil.copy2(folder / name, place / name)
+        copy_file(folder / name, place / name)
     for name in names:
         if os.path.lexists(folder / name):
             (place / name).parent.mkdir(exist_ok=True)
             (folder / name).rename(place / name)
     print(f"{folder} held earlier results. They are now in {place}")
     return place
+
+
+def _holds_run(folder: Path) -> bool:
+    """Other programs write a results.json too."""
+    with suppress(OSError, ValueError):
+        return "status" in read_results(folder)
+    return False
 
 
 def _new_place(folder: Path) -> Path:

@@ -47,14 +47,15 @@ def staged_file(path: AnyPath, *, sidecars: Iterable[str] = ()) -> Iterator[Path
     Args:
         path: Refused if it is a folder, a device or read-only, or lies below a file.
         sidecars: Suffixes of files that belong to it, such as `.data`. Those that are written arrive with
-            it, and the old ones that are not are removed.
+            it. The others are removed with the old file; without one, they belong to some other file.
     """
     check_file_path(path)
     files, target = locate(path)
     if is_local(files):
         target = Path(os.path.realpath(target)).as_posix()
     root, _, name = target.rpartition("/")
-    with _staging(files, root, name, [name + suffix for suffix in sidecars]) as folder:
+    stale = [name + suffix for suffix in sidecars if files.isfile(target)]
+    with _staging(files, root, name, stale) as folder:
         yield folder / name
 
 
@@ -80,23 +81,20 @@ def staged_folder(
         yield folder
 
 
-def copy_files(directory: AnyPath, names: Iterable[str], inner: str) -> None:
-    """Copy files of `directory` into a new folder in it. Hard links serve, as no file here is overwritten."""
-    files, root = locate(directory)
-    files.makedirs(f"{root}/{inner}")
-    for name in names:
-        source, copy = f"{root}/{name}", f"{root}/{inner}/{name}"
-        if not is_local(files):
-            with files.open(source, "rb") as old, files.open(copy, "wb") as new:
-                shutil.copyfileobj(old, new)
-            continue
-        try:
-            os.link(os.path.realpath(source), copy)
-        except OSError:
-            shutil.copyfile(source, copy)
-            _seal(Path(copy), source, stat.S_IMODE(os.stat(source).st_mode))
+def copy_file(source: AnyPath, target: AnyPath) -> None:
+    """Copy a file to a new name, with its mode. A hard link serves, as no writer here overwrites in place."""
+    files, path = locate(source)
     if is_local(files):
-        _sync_folder(Path(root, inner))
+        copy = Path(locate(target)[1])
+        with suppress(OSError), _made_if_used(files, os.fspath(copy.parent)):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            os.link(os.path.realpath(path), copy)
+            _sync_folder(copy.parent)
+            return
+    with staged_file(target) as file:
+        files.get_file(path, os.fspath(file))
+    if is_local(files):
+        _set_mode(copy, stat.S_IMODE(os.stat(path).st_mode))
 
 
 def check_writable(directory: AnyPath) -> None:

@@ -163,19 +163,14 @@ def _is_saved(trainer: Trainer, dirpath: Dirpath) -> bool:
 
 def _versioned(trainer: Trainer, dirpath: Dirpath, directory: str) -> str:
     """A later fit in the same place gets `quantized-v1`, as its checkpoints get `-v1`."""
-    return (
-        unused_version(directory)
-        if dirpath is None and lightning_internals.keeps_versions(trainer)
-        else directory
-    )
+    counts = dirpath is None and lightning_internals.keeps_versions(trainer)
+    return unused_version(directory) if counts else directory
 
 
 def _directory(trainer: Trainer, dirpath: Dirpath) -> str:
     if dirpath is not None:
         return os.fspath(dirpath)
-    folder = os.fspath(
-        getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir or "."
-    ).rstrip("/")
-    return os.path.join(
-        os.path.dirname(folder) if os.path.basename(folder) == "checkpoints" else folder, "quantized"
-    )
+    of_checkpoints = getattr(trainer.checkpoint_callback, "dirpath", None)
+    folder = os.fspath(of_checkpoints or trainer.log_dir or trainer.default_root_dir).rstrip("/")
+    parent, name = os.path.split(folder)
+    return os.path.join(parent if name == "checkpoints" else folder, "quantized")

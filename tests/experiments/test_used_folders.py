@@ -17,6 +17,7 @@ from qat_plugin.experiments.saved_run import read_config, write_config
 from tests.experiments.test_cli import edit_module, integer_weights
 
 SHORT = ("trainer.limit_train_batches=2", "trainer.max_epochs=1")
+RESULTS = b'{"version": 2, "status": "complete"}'
 PRETRAIN = "pretrain={model:{}}"
 
 
@@ -77,13 +78,24 @@ def test_a_dirpath_keeps_the_model_of_another_run(qat_train, project, tmp_path):
     )
 
 
+def test_any_file_that_a_setting_names_is_still_there(tmp_path):
+    folder = tmp_path / "run"
+    (folder / "checkpoints").mkdir(parents=True)
+    old = {"results.json": RESULTS, "checkpoints/teacher.ckpt": b"2"}
+    for name, data in old.items():
+        (folder / name).write_bytes(data)
+    used_folders.clear_for_run(folder, [3, "w8a8", "x" * 5000, str(folder / "checkpoints/teacher.ckpt")])
+    assert contents(folder) == {"checkpoints/teacher.ckpt": b"2"}
+    assert contents(tmp_path / "run.earlier1") == old
+
+
 def test_in_the_working_directory_only_what_is_in_the_way_is_moved(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "checkpoints").mkdir()
-    for name in ("config.yaml", "checkpoints/mine.ckpt", "checkpoints/qat.ckpt"):
+    for name in ("config.yaml", "checkpoints/mine.ckpt", "checkpoints/qat.ckpt", "results.json"):
         (tmp_path / name).touch()
     used_folders.clear_for_run(tmp_path)
-    moved = {"qat-train.earlier1/config.yaml", "qat-train.earlier1/checkpoints/qat.ckpt"}
+    moved = {f"qat-train.earlier1/{name}" for name in ("config.yaml", "checkpoints/qat.ckpt", "results.json")}
     assert contents(tmp_path).keys() == {"checkpoints/mine.ckpt", *moved}
 
 
@@ -109,10 +121,19 @@ def test_a_new_sweep_takes_no_row_or_baseline_of_the_old_one(again, tmp_path, su
     assert set(old.values()) <= set(contents(tmp_path).values())
 
 
+def test_a_sweep_leaves_the_results_of_other_programs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, data in {"multirun.yaml": b"", "0/results.json": RESULTS, "mine/results.json": b"[1]"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    used_folders.clear_for_sweep(tmp_path, ())
+    assert {path.name for path in tmp_path.iterdir()} == {"mine", "qat-train.earlier1"}
+
+
 def test_a_sweep_does_not_move_what_it_starts_from(again, tmp_path):
     (tmp_path / "run0" / "0").mkdir(parents=True)
     for name in ("multirun.yaml", "0/results.json", "0/float.safetensors"):
-        (tmp_path / "run0" / name).touch()
+        (tmp_path / "run0" / name).write_bytes(RESULTS)
     with pytest.raises(SystemExit, match="belongs to the earlier sweep"):
         again("float_checkpoint=run0/0/float.safetensors", flags=["-m"])
 

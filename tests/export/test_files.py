@@ -2,11 +2,12 @@
 
 import os
 import stat
+from unittest.mock import Mock
 
 import fsspec
 import pytest
 
-from qat_plugin.export.files import check_writable, staged_file, staged_folder, write_atomically
+from qat_plugin.export.files import check_writable, copy_file, staged_file, staged_folder, write_atomically
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs modes and links")
 
@@ -67,6 +68,23 @@ def test_a_sidecar_comes_and_goes_with_its_file(place):
     with staged_file(f"{place}/model", sidecars=[".data"]) as file:
         file.write_bytes(b"2")
     assert held(place) == {"model": b"2"}
+
+
+def test_the_sidecar_of_a_file_that_was_renamed_stays(place):
+    fill(place, {"renamed": b"1", "model.data": b"1"})
+    with staged_file(f"{place}/model", sidecars=[".data"]) as file:
+        file.write_bytes(b"2")
+    assert held(place) == {"renamed": b"1", "model.data": b"1", "model": b"2"}
+
+
+@posix
+def test_a_copy_keeps_its_mode_where_there_are_no_hard_links(tmp_path, monkeypatch):
+    write_atomically(tmp_path / "a", b"1")
+    (tmp_path / "a").chmod(0o600)
+    monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
+    copy_file(tmp_path / "a", tmp_path / "inner/a")
+    assert held(tmp_path) == {"a": b"1", "inner/a": b"1"}
+    assert mode(tmp_path / "inner/a") == 0o600
 
 
 @pytest.mark.parametrize("failing", range(7))

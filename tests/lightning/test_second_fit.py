@@ -5,9 +5,11 @@ import os
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import nn
 
 from qat_plugin import QATCallback, QATLoop, convert, load_quantized, prepare, save_quantized
+from qat_plugin.deploy.earlier import keeping_earlier
 from qat_plugin.report import monitor
 from tests.lightning.runs import fit, outputs
 from tests.models import Classifier
@@ -45,6 +47,27 @@ def test_a_named_folder_holds_the_newest_and_keeps_those_that_differ(tmp_path, p
     assert [saved(out), saved(f"{out}/earlier-v1")] == [last, first] and first != last
     with pytest.raises(FileNotFoundError):
         saved(f"{out}/earlier-v2")
+
+
+def test_a_users_own_report_is_kept(tmp_path):
+    (tmp_path / "report.json").write_text("mine")
+    assert fitted(tmp_path, "w8", tmp_path) == saved(tmp_path)
+    assert (tmp_path / "earlier-v1/report.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("halfway", [False, True])
+def test_a_failed_save_leaves_a_copy_only_if_it_had_begun_to_replace(tmp_path, halfway):
+    save_quantized(convert(prepare(nn.Sequential(nn.Linear(32, 4)), "w8")), tmp_path)
+    with pytest.raises(OSError, match="full"), keeping_earlier(tmp_path):
+        if halfway:
+            (tmp_path / "model.json.0.pending").touch()
+        raise OSError("full")
+    assert (tmp_path / "earlier-v1").exists() == halfway
+
+
+def test_with_a_logger_that_has_no_folder_the_model_goes_to_the_trainers(tmp_path):
+    _, qat, _ = fit(tmp_path, logger=DummyLogger(), max_steps=2)
+    assert saved(tmp_path / "quantized") == outputs(qat.quantized_model).tolist()
 
 
 def test_a_loop_keeps_the_earlier_model_and_its_report(tmp_path):
