@@ -5,7 +5,7 @@ trained adapter, so a reference computes in float, as it did before the fit.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -26,6 +26,12 @@ class References:
         nets = [_Net(layers) for layers in groups if layers and _trains_adapters_only(layers)]
         return cls(nets) if nets else None
 
+    def follow(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """Before a batch: an adapter that none of these holds is not trained, even if it gets gradients."""
+        held = {id(it) for one in optimizers for group in one.param_groups for it in group["params"]}
+        for net in self._nets:
+            net.follow(held)
+
     def is_active(self, in_step: bool) -> bool:
         active = any(net.is_reference(in_step) for net in self._nets)
         if active and not torch.compiler.is_compiling():
@@ -45,6 +51,12 @@ class _Net:
         self._first = tuple(layers[0].active_adapters)
         # `set_adapter` makes any adapter require gradients, so only a call that can have some tells.
         self._trained: list[tuple[str, ...]] = []
+        self._optimized: set[str] = set()  # all parts of the names of such parameters; empty if unknown
+
+    def follow(self, held: set[int]) -> None:
+        self._optimized = {
+            part for parts, it in _parameters(self._layers) if id(it) in held for part in parts
+        }
 
     def is_reference(self, in_step: bool) -> bool:
         if self._layers[0].disable_adapters:
@@ -52,7 +64,8 @@ class _Net:
         active = tuple(self._layers[0].active_adapters)
         if active in self._trained:
             return False
-        if in_step and torch.is_grad_enabled() and _requires_grad(self._layers, active):
+        left_out = self._optimized.issuperset(self._first) and self._optimized.isdisjoint(active)
+        if in_step and torch.is_grad_enabled() and not left_out and _requires_grad(self._layers, active):
             self._trained.append(active)
             return False
         return bool(self._trained) or active != self._first
@@ -62,9 +75,15 @@ def _is_adapted(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ()))
 
 
+def _parameters(layers: Sequence[nn.Module]) -> Iterator[tuple[list[str], nn.Parameter]]:
+    """Each with the parts of its name, of which its adapter's name is one."""
+    return ((name.split("."), it) for layer in layers for name, it in layer.named_parameters())
+
+
 def _requires_grad(layers: Sequence[nn.Module], adapters: Sequence[str]) -> bool:
-    named = (item for layer in layers for item in layer.named_parameters())
-    return any(it.requires_grad and any(part in adapters for part in name.split(".")) for name, it in named)
+    return any(
+        it.requires_grad and any(part in adapters for part in parts) for parts, it in _parameters(layers)
+    )
 
 
 def _trains_adapters_only(layers: Sequence[Any]) -> bool:

@@ -82,6 +82,8 @@ class Driver:
         if opens_phase := self._entered != (phase, state.generation):
             self._enter(phase)
         self._gradients.follow(optimizers)
+        if state.references is not None and optimizers is not None:
+            state.references.follow(optimizers)
         records, scope, self._learns = phase > Phase.FLOAT and not progress.planned, ExitStack(), learns
         self._batch = Batch(
             self._timeline,

@@ -8,10 +8,12 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from qat_plugin import (
     Learned,
     MinMax,
+    QATCallback,
     QATLoop,
     QuantSpec,
     Rule,
@@ -25,8 +27,8 @@ from qat_plugin import (
 )
 from qat_plugin.model import tree
 from qat_plugin.report.summary import coverage, describe_plan
-from tests.language_models import fit, gpt2, llama, logits, tokens, with_lora
-from tests.models import sqnr
+from tests.language_models import Writer, fit, gpt2, llama, logits, tokens, with_lora
+from tests.models import sqnr, trainer
 
 FINE = Scheme(QuantSpec("int16", granularity="channel", qparams=MinMax()), None)
 LEARNED = Scheme(QuantSpec("int4", granularity="channel", qparams=Learned()), None)
@@ -201,6 +203,23 @@ def test_a_reference_is_the_float_model_throughout_a_fit(as_reference, scheme, o
     trained = logits(net)
     assert sqnr(trained, logits(qat.finish())) > 30
     assert tree.state_of(net).references is None
+
+
+def test_an_adapter_that_no_optimizer_holds_is_a_reference_even_with_gradients(tmp_path):
+    seen = []
+
+    class Comparing(Writer):
+        def training_step(self, batch, batch_idx):
+            with frozen_adapter(self.net):
+                seen.append(self.net(input_ids=tokens()).logits.detach())
+            return super().training_step(batch, batch_idx)
+
+    net = wrap(llama())
+    net.add_adapter("reference", config())
+    qat = QATCallback("w4", schedule=Schedule(1, None, None))
+    trainer(tmp_path, qat, max_steps=3).fit(Comparing(net), DataLoader(tokens(6), 2))
+    assert all(sqnr(seen[0], it) > 100 for it in seen[1:])
+    assert sqnr(logits(net), logits(qat.quantized_model.net)) > 60
 
 
 def test_a_reference_leaves_the_training_as_it_is_without_one():
