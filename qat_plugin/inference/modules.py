@@ -1,5 +1,7 @@
 """What stands in a converted model where a BatchNorm, a weight or an output quantizer was."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -81,7 +83,9 @@ def _check_write(before: Tensor, after: Tensor) -> None:
         "A converted layer's weight is a copy unpacked from its codes, so writing to it does not change the "
         "layer. Edit the prepared model, and convert it again."
     )
-    if before.shape != after.shape or (after - before).norm() > _WITHIN_ROUNDING * before.norm():
+    in_forward = any(frame.f_code.co_name == "forward" for frame, _ in traceback.walk_stack(sys._getframe()))
+    allowed = _WITHIN_ROUNDING * before.norm() if in_forward else 0
+    if before.shape != after.shape or (after - before).norm() > allowed:
         raise RuntimeError(message)
     if not torch.equal(before, after):
         warnings.warn(message, stacklevel=3)

@@ -304,6 +304,7 @@ def test_a_weight_reads_as_a_tensor_and_refuses_a_write():
         assert sqnr(model[0].weight, weight) > 35
     writes = [
         lambda: layer.weight.data.zero_(),
+        lambda: layer.weight.data.mul_(1.01),
         lambda: layer.weight[1].zero_(),
         lambda: layer.weight.data[:, :4][0].mul_(9),
         lambda: layer.weight.__isub__(1),
@@ -316,3 +317,9 @@ def test_a_weight_reads_as_a_tensor_and_refuses_a_write():
             write()
     layer.weight.data.clamp_(-1, 1)  # a constraint that it meets
     assert torch.equal(layer.weight[1], layer.weight.detach()[1])
+
+    def forward():  # rounding may take a weight just past its constraint
+        layer.weight.data.mul_(0.99)
+
+    with pytest.warns(UserWarning, match="does not change the layer"):
+        forward()
