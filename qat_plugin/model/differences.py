@@ -30,6 +30,10 @@ _SETTINGS = {
     "top_k": "num_experts_per_tok",
     "norm_topk_prob": "norm_topk_prob",
     "scalar_embed_scale": "hidden_size",
+    "embedding_multiplier": "embedding_multiplier",
+    "residual_multiplier": "residual_multiplier",
+    "logit_scale": "logit_scale",
+    "routed_scaling_factor": "routed_scaling_factor",
 }
 
 

@@ -98,6 +98,7 @@ class Doubling(nn.Linear):
         (qwen, lambda net: net.set_submodule("model.layers.0.mlp", Silent(net.config)), "it is a Silent"),
         (qwen, assign("config.rms_norm_eps", 0.1), "rms_norm_eps"),
         (qwen, lambda net: net.config.rope_parameters.update(rope_theta=5.0), "rope_parameters"),
+        (lambda: decoder("granite"), assign("config.residual_multiplier", 0.2), "residual_multiplier"),
         (lambda: decoder("mixtral"), assign("config.num_experts_per_tok", 1), "num_experts_per_tok"),
     ],
 )
@@ -211,10 +212,12 @@ def test_the_quantized_model_beside_a_float_one_is_the_one_exported(tmp_path):
 def test_a_head_that_t5_calls_tied_keeps_its_own_weight(tmp_path):
     config = transformers.T5Config(vocab_size=48, d_model=32, d_ff=32, d_kv=16, num_layers=1, num_heads=2)
     EDITS["untie_the_head"](net := transformers.T5ForConditionalGeneration(config))
+    net.save_pretrained(tmp_path / "float")
+    net = type(net).from_pretrained(tmp_path / "float")  # as Flan-T5 comes
     with pytest.raises(ValueError, match="always ties"):
         prepare(copy.deepcopy(net), "w4", rules=[Rule("lm_head", "w4")], engine="vllm")
     with pytest.warns(UserWarning, match="unpack all weights"):
-        export_compressed_tensors(prepare(net, "w4", rules=[Rule("lm_head", None)], engine="vllm"), tmp_path)
+        export_compressed_tensors(prepare(net, "w4", engine="vllm"), tmp_path)
     assert torch.equal(type(net).from_pretrained(tmp_path).lm_head.weight, net.lm_head.weight)
 
 

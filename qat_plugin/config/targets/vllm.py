@@ -71,6 +71,11 @@ class VLLM(Target):
                 return "vLLM ties it to the float embedding"
             if not any(pattern.endswith(head) for pattern in patterns):
                 return "vLLM loads the heads of some architectures in float only; a Rule may name it"
+        else:  # T5 and its kin have no base model for a head to lie beside
+            owner, _, child = name.rpartition(".")
+            ties = getattr(modules[owner], "_tied_weights_keys", None) or ()
+            if f"{child}.weight" in ties and not any(pattern.endswith(child) for pattern in patterns):
+                return places.TIED_HEAD
         return _ragged(scheme, layer.in_features)
 
     def obstacle(self, scheme: Scheme, of_experts: bool) -> str | None:

@@ -46,8 +46,9 @@ JOINED_TO_ADAPTER = "vLLM joins it with a layer that PEFT's adapter or trained c
 IN_INDEXER = "vLLM computes this part of sparse attention's indexer or compressor in float"
 BESIDE_BATCHNORM = "vLLM's checkpoint has no place for a BatchNorm that is folded into it"
 NARROW_EXPERTS = "vLLM needs the inputs of these experts in whole groups of 32"
+TIED_HEAD = "a loader ties it to the float embedding"
 # A stored fit that quantized such a layer goes on with it.
-LATER_REASONS = (UNDER_ADAPTER, JOINED_TO_ADAPTER, IN_INDEXER, BESIDE_BATCHNORM, NARROW_EXPERTS)
+LATER_REASONS = (UNDER_ADAPTER, JOINED_TO_ADAPTER, IN_INDEXER, BESIDE_BATCHNORM, NARROW_EXPERTS, TIED_HEAD)
 
 
 def earlier_siblings(name: str, siblings: Sequence[str]) -> list[str]:
