@@ -21,6 +21,7 @@ FIT_STATE = ("_compiler_ctx", "_device_mesh", "_metric_attributes")
 _SKIPS_BACKWARD = "fit_loop._skip_backward"
 _LOGGER_STEP = "fit_loop.epoch_loop._batches_that_stepped"
 _DUMP = "_checkpoint_connector.dump_checkpoint"
+_CONNECTOR = "trainer.connectors.checkpoint_connector._CheckpointConnector"
 _FETCHER = "fit_loop._data_fetcher"
 _COLLECT, _RECOVER = "get_extra_results", "_recover_results_in_main_process"
 _RANKING = ("best_k_models", "kth_best_model_path", "kth_value", "best_model_path", "best_model_score")
@@ -183,9 +184,32 @@ def extend_loading(from_checkpoint: Callable[..., Any], before_restoring: Callab
     `from_checkpoint(checkpoint, strict, build)` returns what `load_from_checkpoint` will; `build()` makes
     Lightning's own. `before_restoring(trainer, checkpoint)` runs before a Trainer loads its `ckpt_path`.
     """
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if package in sys.modules:
-            _extend_loading(sys.modules[package], from_checkpoint, before_restoring)
+    for package in _imported():
+        _extend_loading(package, from_checkpoint, before_restoring)
+
+
+def extend_saving(after_dumping: Callable[[nn.Module, dict[str, Any]], None]) -> None:
+    """Call `after_dumping(module, checkpoint)` for each checkpoint that a Trainer makes, of any module."""
+    for package in _imported():
+        _extend_saving(package, after_dumping)
+
+
+def _imported() -> list[ModuleType]:
+    return [sys.modules[name] for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+
+
+@functools.cache
+def _extend_saving(package: ModuleType, after_dumping: Callable[..., None]) -> None:
+    connector = _read(package, _CONNECTOR)
+    own_dump = _read(connector, "dump_checkpoint")
+
+    @functools.wraps(own_dump)
+    def dump(self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = own_dump(self, *args, **kwargs)
+        after_dumping(self.trainer.lightning_module, checkpoint)
+        return checkpoint
+
+    connector.dump_checkpoint = dump
 
 
 @functools.cache
@@ -193,7 +217,7 @@ def _extend_loading(
     package: ModuleType, from_checkpoint: Callable[..., Any], before_restoring: Callable[..., None]
 ) -> None:
     saving = _read(package, "core.saving")
-    connector = _read(package, "trainer.connectors.checkpoint_connector._CheckpointConnector")
+    connector = _read(package, _CONNECTOR)
     own_load = _read(saving, "_load_state")
     own_restore = _read(connector, "restore_model")
 

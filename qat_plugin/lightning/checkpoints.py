@@ -28,7 +28,9 @@ def load_checkpoint(model: Model, path: str | os.PathLike[str]) -> Model:
     tree.check_is_module(model)
     stock_loading.extend()
     checkpoint = read_checkpoint(path)
-    if phase_of(checkpoint) == Phase.FLOAT:
+    if phase_of(checkpoint) == Phase.FLOAT and not (
+        isinstance(checkpoint, dict) and snapshot.parts_in(checkpoint)
+    ):
         raise ValueError(
             f"{os.fspath(path)} holds no trained quantizers: it was saved without QATCallback, or before the "
             "schedule's start. Load it with load_from_checkpoint, or resume it with QATCallback."
@@ -45,16 +47,24 @@ def load(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Put in the weights and the quantizer state. A checkpoint that does not fit changes nothing."""
     own, saved = model.state_dict(), _by_plain_name(checkpoint.get("state_dict", {}))
     _check_weights(_by_plain_name(own), saved, getattr(model, "strict_loading", True))
-    snapshot.restore(model, checkpoint[snapshot.KEY])
-    moved_weights.check_saved(model, checkpoint, checkpoint[snapshot.KEY])
-    state = tree.state_of(model)
-    saved_apart, state.saved_apart = state.saved_apart, True
+    modules = tree.named_modules(model)
+    parts = {modules[name]: it for name, it in snapshot.parts_in(checkpoint).items() if name in modules}
+    parts = parts or {model: checkpoint[snapshot.KEY]}
+    for part, stored in parts.items():
+        snapshot.restore(part, stored)
+    if model in parts:
+        moved_weights.check_saved(model, checkpoint, parts[model])
+        hooks.install(model)
+    were_apart = {state: state.saved_apart for state in map(tree.state_of, parts)}
+    for state in were_apart:
+        state.saved_apart = True
     model.load_state_dict(
         {k: saved[name] for k in own if (name := tree.plain_name(k)) in saved}, strict=False
     )
-    state.saved_apart = saved_apart
-    start_quantizing(model)
-    hooks.install(model)
+    for state, was_apart in were_apart.items():
+        state.saved_apart = was_apart
+    for part in parts:
+        start_quantizing(part)
 
 
 def _by_plain_name(state: dict[str, Any]) -> dict[str, Any]:

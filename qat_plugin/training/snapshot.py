@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat_plugin import lightning_internals
 from qat_plugin.config.schedule import Phase, Time
 from qat_plugin.config.stored import (
     check_version,
@@ -170,6 +171,26 @@ def keep_in_state_dict(model: nn.Module) -> None:
             module.register_load_state_dict_pre_hook(_on_load_state_dict)
     if hasattr(type(model), "on_save_checkpoint"):
         vars(model).setdefault("on_save_checkpoint", _CheckpointHook(model).save)
+    else:  # it cannot tell which LightningModule holds it
+        lightning_internals.extend_saving(_mark_parts)
+
+
+def parts_in(checkpoint: Mapping[str, Any]) -> dict[str, Snapshot]:
+    """The states of the submodules that were prepared by hand, in a module that no QATCallback has seen."""
+    metadata = {} if KEY in checkpoint else getattr(checkpoint.get("state_dict"), "_metadata", {})
+    return {tree.plain_name(name): entry[KEY] for name, entry in metadata.items() if KEY in entry}
+
+
+def _mark_parts(model: nn.Module, checkpoint: dict[str, Any]) -> None:
+    modules = tree.named_modules(model)
+    layers = {
+        f"{part}.{name}".strip("."): entry
+        for part, snapshot in parts_in(checkpoint).items()
+        if part in modules and tree.state_of(modules[part]).mode.quantize
+        for name, entry in snapshot["modules"].items()
+    }
+    if layers:
+        snapshot_marks.mark(checkpoint["state_dict"], {"modules": layers})
 
 
 def write_checkpoint(model: nn.Module, checkpoint: dict[str, Any]) -> None:

@@ -68,7 +68,8 @@ def check_same_schemes(snapshot: Snapshot, asked: Mapping[str, Choice], bounds_p
             raise ValueError(
                 f"The layer {name!r} was trained with the scheme {_difference(was, now)}, but is now "
                 f"asked to have {_difference(now, was)}. Use the scheme and rules that it was trained with, "
-                "or load the weights alone into a float model to start again."
+                "or load the weights alone into a float model to start again, as "
+                "load_from_checkpoint(path, strict=False) does."
             )
         was_float, now_float = (choices.get(name, Choice()).float_output for choices in (stored, asked))
         if was_float != now_float:

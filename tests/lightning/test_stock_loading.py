@@ -150,6 +150,25 @@ def test_a_module_that_was_prepared_by_hand_is_stored_as_quantized_without_the_c
     assert "on_save_checkpoint" not in vars(convert(model))
 
 
+@pytest.mark.parametrize(("scheme", "parts"), [("w8a8", ["net"]), ("w4", ["net.stem", "net.head"])])
+def test_parts_that_were_prepared_by_hand_do_not_pass_for_float_ones(tmp_path, scheme, parts):
+    def prepared():
+        module = Classifier()
+        for name in parts:
+            prepare(module.get_submodule(name), scheme)
+        return module
+
+    model = prepared()
+    if scheme == "w8a8":
+        calibrate(model.net, [images()])
+    (run := trainer(tmp_path, max_steps=2)).fit(model, loader())
+    run.save_checkpoint(path := tmp_path / "a.ckpt", weights_only=True)
+    with pytest.raises(RuntimeError, match=NAMES_THE_CALL):
+        Classifier.load_from_checkpoint(path)
+    assert torch.equal(outputs(load_checkpoint(Classifier(), path)), outputs(model))
+    assert torch.equal(predicted(tmp_path, prepared(), path), outputs(model, images()))
+
+
 def test_scales_are_kept_for_a_models_own_earlier_weights_and_for_no_others():
     def calibrated():
         return calibrate(prepare(seeded(Net)), [images()])
