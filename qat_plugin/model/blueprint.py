@@ -12,11 +12,11 @@ from qat_plugin.config.targets import Target
 from qat_plugin.model import tree
 from qat_plugin.model.differences import Difference, differences
 from qat_plugin.model.huggingface import (
-    adapter_chain,
     deployed_module,
     has_learned_prompt,
     merged,
     names_used,
+    own_layer,
     transformers_in,
 )
 from qat_plugin.model.layers.base import float_class
@@ -154,7 +154,7 @@ def _check_adapters(net: nn.Module, skeleton: nn.Module, is_quantized: Callable[
         module = deployed_module(net, name)
         if module is None or "base_layer" not in module._modules or is_quantized(module):
             continue
-        layer = [*adapter_chain(module)][-1]
+        layer = own_layer(module)
         kind = type(module).__name__
         if is_quantized(layer):
             reason = f"its adapter, a {kind}, was trained beside the quantized weight and is not merged"

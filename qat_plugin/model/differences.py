@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from qat_plugin.config.rules import lineage
-from qat_plugin.model.huggingface import adapter_chain, deployed_module, names_used
+from qat_plugin.model.huggingface import deployed_module, names_used, own_layer
 from qat_plugin.model.layers.base import float_class
 
 # Attributes that a module copies from the config when it is built, each with the usual key there.
@@ -65,11 +65,7 @@ def differences(net: nn.Module, skeleton: nn.Module) -> Iterator[Difference]:
         else:
             yield from _other_length(net, name, module, plain)
             yield from _other_tensors(name, module, plain)
-            yield from _other_settings(name, _own_layer(module), plain)
-
-
-def _own_layer(module: nn.Module) -> nn.Module:
-    return [*adapter_chain(module)][-1]
+            yield from _other_settings(name, own_layer(module), plain)
 
 
 def _is_dropped_layer(net: nn.Module, name: str) -> bool:
@@ -77,7 +73,7 @@ def _is_dropped_layer(net: nn.Module, name: str) -> bool:
 
 
 def _other_code(name: str, module: nn.Module, plain: nn.Module) -> Difference | None:
-    layer = _own_layer(module)
+    layer = own_layer(module)
     cls = float_class(layer)
     own = float_class(plain)
     # A converted LoRA layer keeps only a bare Module for its base.
@@ -121,7 +117,7 @@ def _other_length(net: nn.Module, name: str, module: Any, plain: nn.Module) -> I
 
 
 def _other_tensors(name: str, module: nn.Module, plain: nn.Module) -> Iterator[Difference]:
-    layer = _own_layer(module)
+    layer = own_layer(module)
     holder = module if type(layer) is nn.Module else layer
     for key, expected in plain._parameters.items():
         found = getattr(holder, key, None)

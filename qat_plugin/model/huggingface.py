@@ -3,7 +3,6 @@
 import copy
 import inspect
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -41,11 +40,10 @@ def deployed_module(net: nn.Module, name: str) -> Any:
     return module
 
 
-def adapter_chain(module: nn.Module) -> Iterator[Any]:
-    """A module, and those that it wraps if it is an adapter. The last is the model's own layer."""
-    yield module
-    if (base := module._modules.get("base_layer")) is not None:
-        yield from adapter_chain(base)
+def own_layer(module: nn.Module) -> nn.Module:
+    """The model's own layer under any adapters. A module that is no adapter is that itself."""
+    base = module._modules.get("base_layer")
+    return module if base is None else own_layer(base)
 
 
 def merged(adapter: nn.Module, *, hollow: bool = False) -> nn.Module:
