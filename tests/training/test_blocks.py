@@ -1,5 +1,8 @@
 """Each block gets the inputs that a whole forward would give it at that moment."""
 
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -118,3 +121,51 @@ def test_whatever_lies_between_blocks_is_played_once(join):
         model.get_submodule(name).weight.mul_(1.5)
     assert len(blocks.names) == 6
     assert len(runs) == 1 or join == "numpy"  # which no tape can follow, so the model runs from the top
+
+
+@dataclass
+class Stream:
+    hidden: torch.Tensor
+    first: torch.Tensor
+
+
+class Stage(nn.Module):
+    def __init__(self, writes):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.writes = writes
+
+    def forward(self, stream, config):
+        hidden = config.activation(self.layer(stream.hidden)) + config.inner.gain * stream.first
+        if not self.writes:
+            return Stream(hidden, stream.first)
+        stream.hidden = hidden
+        return stream
+
+
+class Stages(nn.Module):
+    def __init__(self, writes):
+        super().__init__()
+        self.stages = nn.ModuleList(Stage(writes) for _ in range(5))
+
+    def forward(self, x):
+        config = SimpleNamespace(activation=torch.tanh, inner=SimpleNamespace(gain=0.0))
+        stream = Stream(x, x)
+        for stage in self.stages:
+            config.inner.gain += 0.1
+            stream = stage(stream, config)
+        return stream.hidden
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@torch.no_grad()
+def test_blocks_that_pass_objects_on_are_played_once(writes):
+    model, x, runs = prepare(Stages(writes), "w4").eval(), torch.randn(3, 4), []
+    calibrate(model, [x])
+    blocks = Blocks(model, [Call("", (x,), {})])
+    for name, stage in zip(blocks.names, model.stages, strict=True):
+        with model.stages[0].register_forward_hook(lambda *_: runs.append(1)):
+            (call,) = blocks.inputs(name)
+        assert call.args[0].hidden.equal(seen_by(stage.layer, model, [x])[0][0])
+        stage.layer.weight.mul_(1.5)
+    assert len(runs) == 1

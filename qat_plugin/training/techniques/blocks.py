@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qat_plugin.config.rules import lineage
 from qat_plugin.model import sharding, tree
 from qat_plugin.model.calls import Call
 from qat_plugin.model.hooks import temporary
-from qat_plugin.training.techniques.tape import CONSTANTS, Slot, Tape, TapeRecorder
+from qat_plugin.training.techniques.tape import CONSTANTS, Slot, Tape, TapeRecorder, leaves_of, map_leaves
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _CPU = torch.device("cpu")
@@ -151,17 +150,17 @@ class Blocks:
             if position is not None and index == start and not step.linked:
                 output = self.run(position.call)
             else:
-                output = self._play(step.target, *tree_map_only(Slot, values.__getitem__, step.arguments))
+                output = self._play(step.target, *_filled(step.arguments, values))
             _fill(values, step.results, output)
         step = tape.steps[stop]
         live = {slot: it for slot, it in values.items() if tape.last_read.get(slot, -1) >= stop}
         devices = {slot: it.device for slot, it in live.items() if isinstance(it, Tensor)}
-        live = tree_map_only(Tensor, Tensor.cpu, live)
+        live = {slot: it.cpu() if slot in devices else it for slot, it in live.items()}
         if step.linked:
-            call = Call(str(step.target), *tree_map_only(Slot, live.__getitem__, step.arguments))
+            call = Call(str(step.target), *_filled(step.arguments, live))
         elif (found := self._run_up_to(route, place)) is not None:
             call = found
-            _fill(live, tree_leaves(step.arguments), call[1:])
+            _fill(live, leaves_of(step.arguments), call[1:])
             devices = dict.fromkeys(step.reads, _device_of(self.modules[call.name])) | devices
         else:
             raise LookupError(f"The call no longer reaches {step.target}.")
@@ -172,7 +171,7 @@ class Blocks:
             return target(*args, **kwargs)
         self._gather(target)
         # A copy of a KV cache, so that the one that is handed on does not grow.
-        args, kwargs = tree_map(lambda it: it if isinstance(it, Tensor) else self._copy(it), (args, kwargs))
+        args, kwargs = map_leaves(lambda it: it if isinstance(it, Tensor) else self._copy(it), (args, kwargs))
         return self.modules[target](*args, **kwargs)
 
     def _run_up_to(self, route: _Route, place: int) -> Call | None:
@@ -184,7 +183,7 @@ class Blocks:
             nonlocal earlier
             earlier -= call.name == block
             if earlier < 0 and not found:
-                found.append(Call(block, *tree_map(self._copy, call[1:])))
+                found.append(Call(block, *map_leaves(self._copy, call[1:])))
                 if not self._sharded:  # FSDP would go on waiting for the end of this forward
                     raise _Reached
 
@@ -199,7 +198,7 @@ class Blocks:
 
     def _on_its_device(self, call: Call) -> Call:
         device = _device_of(self.modules[call.name])
-        return Call(call.name, *tree_map(partial(self._copy, device=device), call[1:]))
+        return Call(call.name, *map_leaves(partial(self._copy, device=device), call[1:]))
 
     def _copy(self, leaf: Any, device: torch.device = _CPU) -> Any:
         if isinstance(leaf, Tensor):
@@ -211,7 +210,11 @@ class Blocks:
 
 def _fill(values: dict[Slot, Any], slots: Sequence[Slot | None], source: Any) -> None:
     """Put each leaf of `source` into its slot, if it has one."""
-    values.update((slot, it) for slot, it in zip(slots, tree_leaves(source), strict=True) if slot is not None)
+    values.update((slot, it) for slot, it in zip(slots, leaves_of(source), strict=True) if slot is not None)
+
+
+def _filled(arguments: Any, values: Mapping[Slot, Any]) -> Any:
+    return map_leaves(lambda it: values[it] if isinstance(it, Slot) else it, arguments)
 
 
 def _device_of(module: nn.Module) -> torch.device:

@@ -4,19 +4,23 @@ A tape lists the calls of blocks, and the torch functions between them. Each ten
 Python's own decisions are not on it: they stay as the recorded call made them.
 """
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from qat_plugin.model.calls import Call
 
-CONSTANTS = (type(None), bool, int, float, str, slice, torch.dtype, torch.device)
+CONSTANTS = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, Enum, nn.Module)
+_NESTED_RECORDS = 3  # this also ends a cycle
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,42 @@ class Slot:
     """Stands for a tensor, or a KV cache, among a step's arguments."""
 
     number: int
+
+
+def map_leaves(function: Callable[[Any], Any], values: Any, depth: int = _NESTED_RECORDS) -> Any:
+    """`tree_map` that also goes through copies of plain objects, such as a config or a dataclass."""
+
+    def mapped(leaf: Any) -> Any:
+        if not depth or not _is_record(leaf):
+            return function(leaf)
+        twin = copy.copy(leaf)
+        if twin is leaf:
+            return function(leaf)
+        vars(twin).update(map_leaves(function, vars(leaf), depth - 1))
+        return twin
+
+    return tree_map(mapped, values)
+
+
+def leaves_of(values: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, values)
+    return found
+
+
+def _is_record(leaf: Any) -> bool:
+    """Whether `vars` has all of its state. A KV cache stays whole."""
+    kind = type(leaf)
+    if kind is not SimpleNamespace and (kind.__new__ is not object.__new__ or kind is Slot or callable(leaf)):
+        return False
+    has_slots = getattr(kind, "__slots__", None)
+    return hasattr(leaf, "__dict__") and not has_slots and not hasattr(kind, "get_seq_length")
+
+
+def _is_constant(leaf: Any) -> bool:
+    is_function = isinstance(leaf, FunctionType) and leaf.__closure__ is None
+    is_builtin = isinstance(leaf, BuiltinFunctionType) and leaf.__module__ is not None  # else a bound method
+    return is_function or is_builtin or isinstance(leaf, CONSTANTS)
 
 
 class Step(NamedTuple):
@@ -36,7 +76,7 @@ class Step(NamedTuple):
 
     @property
     def reads(self) -> list[Slot]:
-        return [it for it in tree_leaves(self.arguments) if isinstance(it, Slot)]
+        return [it for it in leaves_of(self.arguments) if isinstance(it, Slot)]
 
 
 @dataclass
@@ -68,12 +108,12 @@ class TapeRecorder(TorchFunctionMode):
 
     def enter(self, call: Call, is_block: bool) -> None:
         self._open = Step(call.name, ((), {}), []), is_block  # so that reading the arguments is no step
-        leaves = tree_leaves((call.args, call.kwargs))
+        leaves = leaves_of((call.args, call.kwargs))
         # Any other object may have been written to unseen.
-        linked = all(self._is_known(it) or isinstance(it, CONSTANTS) for it in leaves)
+        linked = all(self._is_known(it) or _is_constant(it) for it in leaves)
         if is_block and not linked:
             self._new_slots([it for it in leaves if not self._is_known(it)])
-        arguments = tree_map(self._slot_or_constant if linked else self._slot_of, (call.args, call.kwargs))
+        arguments = map_leaves(self._slot_or_constant if linked else self._slot_of, (call.args, call.kwargs))
         self._open = Step(call.name, arguments, [], linked), is_block
 
     def leave(self, output: Any) -> None:
@@ -94,7 +134,7 @@ class TapeRecorder(TorchFunctionMode):
         if not written:
             return result
         if all(map(self._is_known, _tensors_in((args, kwargs)))):
-            self._add(Step(func, tree_map(self._slot_or_constant, (args, kwargs)), []), result)
+            self._add(Step(func, map_leaves(self._slot_or_constant, (args, kwargs)), []), result)
             return result
         for tensor in written:  # if it had a slot, that no longer has its value
             self._tensors.pop(tensor, None)
@@ -108,7 +148,7 @@ class TapeRecorder(TorchFunctionMode):
 
     def _new_slots(self, values: Any) -> list[Slot | None]:
         slots: list[Slot | None] = []
-        for leaf in tree_leaves(values):
+        for leaf in leaves_of(values):
             self._count += 1
             slot = Slot(self._count)
             if isinstance(leaf, Tensor):
@@ -131,4 +171,4 @@ class TapeRecorder(TorchFunctionMode):
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
-    return [it for it in tree_leaves(values) if isinstance(it, Tensor)]
+    return [it for it in leaves_of(values) if isinstance(it, Tensor)]
