@@ -54,7 +54,7 @@ _MISSING = (
     "strict=False to keep those scales"
 )
 _QPARAMS = ("scale", "zero_point", "scale_moments", "zero_point_moments")
-_TENSORS = (*_QPARAMS, "range", "count", "rejected", "recent")
+_TENSORS = (*_QPARAMS, "range", "count", "rejected", "recent", "usual")
 
 
 def take(model: nn.Module) -> Snapshot:
@@ -393,7 +393,7 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
         )
     shapes = {"zero_point": scale_shape, "range": (2, *scale_shape), "count": (), "rejected": (2,)}
     shapes |= dict.fromkeys(("scale_moments", "zero_point_moments"), (3, math.prod(scale_shape)))
-    shapes["recent"] = (RECENT_STEPS, 2, *scale_shape)
+    shapes |= {"recent": (RECENT_STEPS, 2, *scale_shape), "usual": ()}
     for key, shape in shapes.items():
         if key in data and data[key].shape != shape:
             raise ValueError(f"The saved {key} of {quantizer.name} is damaged. Restore the file from a copy.")

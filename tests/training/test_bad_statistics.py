@@ -1,6 +1,7 @@
 """Odd batches and stale statistics must not ruin a model. It is held against one that saw clean data."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -9,7 +10,19 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from qat_plugin import QATCallback, QATLoop, Schedule, calibrate, convert, prepare
+from qat_plugin import (
+    Dynamic,
+    MinMax,
+    QATCallback,
+    QATLoop,
+    QuantSpec,
+    Schedule,
+    Scheme,
+    calibrate,
+    convert,
+    prepare,
+)
+from qat_plugin.config.presets import PRESETS
 from qat_plugin.report.summary import describe_plan
 from qat_plugin.training.techniques import compensating
 from tests.language_models import llama, tokens
@@ -66,6 +79,44 @@ def test_a_bad_value_is_reported():
 def test_a_lasting_change_is_followed(gain):
     model = fit(mlp(), "w8a8", lambda step, x: x * gain if step >= 10 else x)
     assert sqnr(mlp()(gain * X), model(gain * X)) > 30
+
+
+@pytest.mark.parametrize("gain", [30, 1 / 30])
+def test_a_learned_scale_follows_a_lasting_change(gain):
+    def score(first):
+        layer = nn.Linear(16, 16, bias=False)
+        nn.init.eye_(layer.weight)
+        scheme = Scheme(weight=None, activation=PRESETS["w4a4"].activation)
+        model = fit(layer, scheme, lambda step, x: x * gain if step >= first else x, targets=X * gain)
+        return sqnr(X * gain, model(X * gain))
+
+    assert score(15) > score(0) - 2
+
+
+def test_a_learned_scale_stays_under_frequent_bad_values():
+    clean = sqnr(Y, fit(mlp(), "w4a4")(X))
+    assert sqnr(Y, fit(mlp(), "w4a4", spoiled(8, 9, 15, 16, 18, 19, 21, 22))(X)) > clean - 2
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_dynamic_scale_that_samples_share_gives_none_of_them_a_wrong_number(bad):
+    scheme = Scheme(
+        weight=QuantSpec("int8", qparams=MinMax()), activation=QuantSpec("int8", qparams=Dynamic())
+    )
+    model, x = calibrate(prepare(mlp(), scheme), [X]), X[:4].clone()
+    x[0, 0] = bad
+    assert model(x).isnan().all() and convert(model)(x).isnan().all()
+
+
+@pytest.mark.parametrize("bad", [-9999, math.nan, math.inf])
+@pytest.mark.parametrize("equalize", [False, True])
+def test_calibrate_leaves_out_a_bad_sample_and_not_its_only_batch(bad, equalize):
+    def result(x):
+        return convert(calibrate(prepare(mlp(), "w8a8"), [x], equalize=equalize))(X)
+
+    x = X[:128].clone()
+    x[0, 0] = bad
+    assert sqnr(result(x[1:]), result(x)) > 50
 
 
 def test_loud_batches_that_are_not_rare_are_covered_as_by_a_plain_average():

@@ -10,12 +10,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
 RECENT_STEPS = 16
 LEAP = 4  # times the usual size
 _REPORTED = 32  # times the usual size. Training itself makes smaller leaps, mostly in its first steps.
 _YOUNG = 64  # steps. An average over so few may still be ruled by a leap in its first ones.
+_LASTING = 5  # steps in a row, after which a learned scale follows
+_DRIFT = 0.01  # of the way in each step; the gradient keeps up with slower changes
 _WINDOW_VALUES = 2**12  # the extremes of fewer values would clip more than 8 bits lose
 
 
@@ -28,7 +31,7 @@ def recent_of(quantizer: ActivationQuantizer) -> Tensor:
     """Return the last steps' ranges, [steps, 2, *channels], oldest first. Zeros stand for no step."""
     if quantizer.recent is None:
         with torch.inference_mode(False):
-            quantizer.recent = quantizer.range.new_zeros(RECENT_STEPS, *quantizer.range.shape)
+            quantizer.recent = quantizer.seen.new_zeros(RECENT_STEPS, *quantizer.seen.shape)
     return quantizer.recent
 
 
@@ -42,12 +45,8 @@ def screen(group: Sequence[ActivationQuantizer]) -> None:
     seen = torch.stack([it.seen for it in group])
     kept = torch.stack([it.range for it in group])
     count = torch.stack([it.count for it in group])
-    recent = torch.stack([recent_of(it) for it in group])
-
     size = seen.flatten(1).amax(1)
-    usable = (size > 0) & (size < math.inf)
-    with_this_step = torch.cat([recent[:, 1:], seen[:, None]], 1)
-    recent = with_this_step.where(_spread(usable, recent), recent)
+    recent, usable = _with_this_step(group, seen, size)
 
     sizes = recent.flatten(2).amax(2)
     larger = ((sizes > 0).sum(1, keepdim=True) + 2) // 4  # how many steps lie above the upper quartile
@@ -69,6 +68,55 @@ def screen(group: Sequence[ActivationQuantizer]) -> None:
     olds = [tensor for it in group for tensor in (it.seen, it.count, recent_of(it))]
     news = [row for rows in zip(seen, count, recent, strict=True) for row in rows]
     torch._foreach_copy_(olds, news)
+
+
+def follow(group: Sequence[ActivationQuantizer]) -> None:
+    """Move learned scales of one spec along with a lasting leap, and forget what the step has seen.
+
+    Their gradient would take a thousand steps for that.
+    """
+    for quantizer in group:
+        if quantizer.usual is None:  # the ranges so far may be searched ones, and not extremes
+            quantizer.recent = None
+    seen = torch.stack([it.seen for it in group])
+    scales = [it.scale for it in group if it.scale is not None]
+    scale = torch.stack(scales)
+    recent, _ = _with_this_step(group, seen, seen.amax(1))
+    sizes = recent[:, -_LASTING:].amax(2).sort(1).values
+    least, middle, most = sizes[:, 0], sizes[:, _LASTING // 2], sizes[:, -1]
+    usual = torch.stack([_usual_of(it) for it in group])
+    usual = usual.where(usual > 0, middle)
+
+    spec = group[0].spec
+    below, above = recent[:, -_LASTING:].amax(1).unbind(1)
+    covering, _ = qparams_from_range(-below, above, spec.codes, symmetric=spec.symmetric)
+    moved = scale * middle / usual
+    grew = least > LEAP * usual
+    shrank = most < usual / LEAP
+    # The usual size may itself be from odd steps, so the extremes bound the move.
+    scale = moved.minimum(covering).maximum(scale).where(grew, scale)
+    scale = moved.maximum(covering / 2).minimum(scale).where(shrank, scale)
+    usual = middle.where(grew | shrank, usual.lerp(middle.minimum(LEAP * usual), _DRIFT))
+
+    olds = [*scales, *(tensor for it in group for tensor in (it.seen, _usual_of(it), recent_of(it)))]
+    rows = zip(seen.fill_(-math.inf), usual, recent, strict=True)
+    torch._foreach_copy_(olds, [*scale, *(it for row in rows for it in row)])
+
+
+def _usual_of(quantizer: ActivationQuantizer) -> Tensor:
+    if quantizer.usual is None:
+        with torch.inference_mode(False):
+            quantizer.usual = quantizer.seen.new_zeros(())
+    return quantizer.usual
+
+
+def _with_this_step(
+    group: Sequence[ActivationQuantizer], seen: Tensor, size: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the recent ranges with `seen` as the last, and for whom it was usable as such."""
+    recent = torch.stack([recent_of(it) for it in group])
+    usable = (size > 0) & (size < math.inf)
+    return torch.cat([recent[:, 1:], seen[:, None]], 1).where(_spread(usable, recent), recent), usable
 
 
 def _spread(flags: Tensor, like: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Estimating a range from all of `calibrate`'s samples together, however they were cut into batches."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -26,7 +27,8 @@ class Pools:
         self._model = model
         self._state = tree.state_of(model)
         self._batch_first = samples.is_batch_first(model)
-        self._pools: dict[ActivationQuantizer, _Pool] = {}
+        # For each quantizer, by whether the batches were finite. The others are a last resort.
+        self._pools: dict[ActivationQuantizer, dict[bool, _Pool]] = defaultdict(dict)
         self.batches = 0
 
     def observe(self, run: Callable[[], object], call: Call) -> None:
@@ -34,9 +36,9 @@ class Pools:
         count = samples.count_samples(call) if self._batch_first else 1
 
         def add(quantizer: ActivationQuantizer, x: Tensor, bounds: Bounds) -> None:
-            if quantizer not in self._pools:
-                self._pools[quantizer] = _Pool(quantizer)
-            self._pools[quantizer].add(x, bounds, count)
+            x = x.detach() if bounds is None else x.detach().clamp(*bounds)
+            reach = samples.reach_by_sample(x, count).cpu()
+            self._pools[quantizer].setdefault(bool(reach.isfinite().all()), _Pool(quantizer)).add(x, reach)
 
         ranges = Ranges(self._model)
         if any(quantizer.gathers for quantizer in ranges.activations):
@@ -47,14 +49,18 @@ class Pools:
 
     def set_ranges(self) -> None:
         """Merge each pool's range into its quantizer, as if every batch had shown it."""
-        Ranges(self._model).unquantize_masked({it: pool.reaches() for it, pool in self._pools.items()})
+        reaches = {
+            quantizer: torch.cat([reach for pool in pools.values() for reach in pool.reaches])
+            for quantizer, pools in self._pools.items()
+        }
+        Ranges(self._model).unquantize_masked(reaches)
         ranges = Ranges(self._model)
         found = {}
-        for quantizer, pool in self._pools.items():
-            reach, left_out = pool.estimate()
+        for quantizer, pools in self._pools.items():
+            reach, used = pools[True in pools].estimate()
             found[quantizer] = reach.to(quantizer.seen.device)
-            quantizer.rejected[0] += left_out
-            quantizer.recent = None  # this is no leap, whatever came before
+            quantizer.rejected[0] += len(reaches[quantizer]) - used
+            quantizer.recent = quantizer.usual = None  # this is no leap, whatever came before
         for _ in range(min(self.batches, RECENT_STEPS) if found else 0):
             for quantizer, reach in found.items():
                 quantizer.seen.copy_(reach)
@@ -66,22 +72,14 @@ class _Pool:
 
     def __init__(self, quantizer: ActivationQuantizer) -> None:
         self._quantizer = quantizer
-        self._reaches: list[Tensor] = []
-        self._not_finite: list[Tensor] = []  # of the batches that are left out whole
+        self.reaches: list[Tensor] = []  # for each batch, every sample's (-low, high), on the CPU
         self._values: list[Tensor] = []
         self._seen = 0  # values
         self._rate = 1.0  # the share of them that is kept
         self._generator = torch.Generator().manual_seed(0)
 
-    def add(self, x: Tensor, bounds: Bounds, count: int) -> None:
-        """`x` is from a batch of `count` samples, and is clamped to `bounds` next."""
-        if bounds is not None:
-            x = x.detach().clamp(*bounds)
-        reach = samples.reach_by_sample(x, count).cpu()
-        if not reach.isfinite().all():
-            self._not_finite.append(reach)
-            return
-        self._reaches.append(reach)
+    def add(self, x: Tensor, reach: Tensor) -> None:
+        self.reaches.append(reach)
         self._seen += x.numel()
         if not self._quantizer.searches:
             return
@@ -89,22 +87,17 @@ class _Pool:
             rate = SAMPLE_SIZE / self._seen
             self._values = [self._draw(torch.cat(self._values), rate / self._rate)] if self._values else []
             self._rate = rate
-        self._values.append(self._draw(x.detach().flatten(), self._rate).to(torch.float32, copy=True))
-
-    def reaches(self) -> Tensor:
-        """Each sample's (-low, high), on the CPU."""
-        return torch.cat([*self._reaches, *self._not_finite])
+        self._values.append(self._draw(x.flatten(), self._rate).to(torch.float32, copy=True))
 
     def estimate(self) -> tuple[Tensor, int]:
-        """Return the range as (-low, high), and how many samples or batches were left out of it."""
-        if not self._reaches:
-            return self._not_finite[0].new_full((2,), -math.inf), len(self._not_finite)
-        reaches = torch.cat(self._reaches)
+        """Return the range as (-low, high), and how many samples it is from."""
+        reaches = torch.cat(self.reaches)
         ordinary = reaches[~samples.leaps(reaches)]
-        left_out = len(reaches) - len(ordinary) + len(self._not_finite)
+        if not len(ordinary):
+            return reaches.new_full((2,), -math.inf), len(ordinary)
         if not self._quantizer.searches:
             group = max(_GROUP, math.ceil(_GROUP_VALUES * len(reaches) / self._seen))
-            return _expected_maximum(ordinary, group), left_out
+            return _expected_maximum(ordinary, group), len(ordinary)
         reach = ordinary.amax(0)
         if reach.any():
             values = torch.cat(self._values).cpu()
@@ -112,7 +105,7 @@ class _Pool:
             spec = self._quantizer.spec
             low, high = search_range(values[None], -reach[0], reach[1], spec, spec.codes)
             reach = torch.stack([-low, high]).clamp(min=0)
-        return reach, left_out
+        return reach, len(ordinary)
 
     def _draw(self, values: Tensor, share: float) -> Tensor:
         if share == 1:

@@ -215,6 +215,7 @@ class ActivationQuantizer(Quantizer):
     """Forward only notes each batch's range; `Ranges.commit` moves the scale, between steps."""
 
     recent: Tensor | None = None  # the last steps' ranges, by which `leaps.py` judges the next
+    usual: Tensor | None = None  # the size of the extremes that a learned scale has been trained on
     window = 1  # how many steps are taken together, where one has few values
     values = 0  # how many it saw while the data flow was recorded
 
@@ -252,6 +253,12 @@ class ActivationQuantizer(Quantizer):
         return source is ScaleSource.OBSERVED
 
     @property
+    def is_watched(self) -> bool:
+        """Whether it notes extremes only so that its learned scale can follow a lasting leap."""
+        learns = self.source is ScaleSource.LEARNED and not self.gathers and self.trains
+        return learns and self.spec.granularity == "tensor"
+
+    @property
     def skips_leaps(self) -> bool:
         """Whether rare leaps stay out of the range. `MinMax` is asked to cover everything."""
         return not isinstance(observer_of(self.spec.qparams), MinMax)
@@ -264,18 +271,22 @@ class ActivationQuantizer(Quantizer):
 
     def run(self, x: Tensor, observe: bool, bounds: Bounds, private: bool) -> Result:
         """Observe `x` if asked, and fake-quantize it once that is switched on."""
-        mode, observe, trains = self.state.mode, observe and self.gathers, torch.is_grad_enabled()
+        mode, trains = self.state.mode, torch.is_grad_enabled()
+        watched = observe and self.is_watched
+        observe = observe and self.gathers
         if mode.quantize and self.scale is not None:
-            within = (bounds or (-math.inf, math.inf)) if observe and not self.searches else None
+            within = (bounds or (-math.inf, math.inf)) if watched or (observe and not self.searches) else None
             done = self.quantize(x, None, bounds, codes=trains, range=within, seen=self.seen, private=private)
         elif mode.quantize and self.ready:
-            done = self.quantize(x)
+            done = self.quantize(x, self._shared_by_samples(x))
         else:
             done = Result(x)
             if mode.quantize and mode.warns and not mode.in_step and not torch.compiler.is_compiling():
                 self._warn_of_no_range()
         if done.range is None and observe:
             self.observe(x, bounds)
+        elif done.range is None and watched and x.numel():
+            self._note(*Tiling().min_max(x.detach()), bounds)
         elif done.range is not None and done.range is not self.seen:
             torch.maximum(self.seen, done.range, out=self.seen)
         return done
@@ -298,8 +309,21 @@ class ActivationQuantizer(Quantizer):
         if not self.searches and gpu.supports_range(x, tiling, self.seen):
             gpu.widen(self.seen, x, tiling, bounds)
             return
-        low, high = estimate_range(x, self.spec, self.codes, tiling)
+        self._note(*estimate_range(x, self.spec, self.codes, tiling), bounds)
+
+    def _note(self, low: Tensor, high: Tensor, bounds: Bounds) -> None:
         torch.maximum(self.seen, _reach_of(low, high, bounds), out=self.seen)
+
+    def _shared_by_samples(self, x: Tensor) -> Qparams | None:
+        """Dynamic qparams that span the batch. Inf or NaN makes them NaN, as in the converted model.
+
+        A finite scale would give the other samples finite, wrong values.
+        """
+        if self.spec.granularity not in ("tensor", "channel") or not x.numel():
+            return None
+        low, high = estimate_range(x, self.spec, self.codes, self.tiling)
+        scale, zero_point = self.from_range(low, high)
+        return scale + 0 * (low + high), zero_point
 
     def _warn_of_no_range(self) -> None:
         if self.state.first_time("no range"):

@@ -15,7 +15,7 @@ from qat_plugin.numerics.tensor import moved_together, read_together
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 from qat_plugin.training.host import Host, Reduce
 from qat_plugin.training.placement import points, unquantize_output
-from qat_plugin.training.quantizers.leaps import recent_of, screen, window_for
+from qat_plugin.training.quantizers.leaps import follow, recent_of, screen, window_for
 from qat_plugin.training.quantizers.merging import merge
 from qat_plugin.training.quantizers.observers import estimate_range
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer, Quantizer, ScaleSource
@@ -44,11 +44,10 @@ class Ranges:
         """End a step: merge what it saw, on all ranks, into the ranges, and derive the scales."""
         state = self.state
         groups: dict[object, list[ActivationQuantizer]] = {}
-        for quantizer in (q for q in self.activations if q.gathers):
+        for quantizer in (q for q in self.activations if q.gathers or q.is_watched):
             alone = quantizer.seen.ndim > 1 or SCALE_FORMATS[quantizer.spec.scale_format].two_level
-            groups.setdefault(quantizer if alone else (quantizer.spec, quantizer.seen.device), []).append(
-                quantizer
-            )
+            kind = quantizer.spec, quantizer.seen.device, quantizer.gathers
+            groups.setdefault(quantizer if alone else kind, []).append(quantizer)
         seen = [quantizer.seen for group in groups.values() for quantizer in group]
         if seen and self._reduce_max is not None:
             self._reduce_max(flat := torch.cat([it.flatten() for it in seen]))
@@ -57,6 +56,9 @@ class Ranges:
         if not state.mode.quantize:  # only calibration may wait for the device on every step
             self.unquantize_masked(self._recent_reaches())
         for group in groups.values():
+            if group[0].is_watched:
+                follow(group)
+                continue
             if group[0].skips_leaps:
                 screen(group)
             merge(group)

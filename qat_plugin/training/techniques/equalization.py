@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat_plugin.model import tree
+from qat_plugin.model import samples, tree
 from qat_plugin.model.batchnorm import is_foldable, norm_affine
-from qat_plugin.model.calls import aside
+from qat_plugin.model.calls import Call, aside
 from qat_plugin.model.flow.record import Record
 from qat_plugin.numerics import products
 from qat_plugin.training.fake_quant_op import FakeQuantOp
@@ -72,7 +72,7 @@ def equalize(
     }
     notes = []
     with aside(model, quantize=False):
-        peaks = _output_peaks({name: modules[name] for name in into_linears}, run)
+        peaks = _output_peaks(model, {name: modules[name] for name in into_linears}, run)
         for link in links:
             source, readers = modules[link.source], [weights[name] for name in link.readers]
             if not _are_unshared(source, readers, uses):
@@ -98,19 +98,32 @@ def _are_unshared(source: nn.Module, readers: Sequence[_Weight], uses: Counter[A
     return all(parameter is not None and uses[parameter] == 1 for parameter in changed)
 
 
-def _output_peaks(sources: dict[str, Any], run: Callable[[], object]) -> dict[str, Tensor]:
-    """The largest size of each channel on each source's last axis; inf where gains do not scale it."""
+def _output_peaks(model: nn.Module, sources: dict[str, Any], run: Callable[[], object]) -> dict[str, Tensor]:
+    """The largest size of each channel on each source's last axis; inf where gains do not scale it.
+
+    Samples that leap are left out.
+    """
+    counts = [] if samples.is_batch_first(model) else [1]  # the first is that of the batch's samples
+
+    def count(module: nn.Module, args: Any, kwargs: Any) -> None:
+        counts.append(samples.count_samples(Call("", args, kwargs)))
 
     def note(peak: Tensor, source: Any, args: Any, kwargs: Any, output: Tensor) -> None:
         is_other_norm = source.weight.ndim == 1 and not is_foldable(source)
         if is_other_norm and not _scales_by_weight(source, args, kwargs, output):
             peak.fill_(math.inf)
         elif output.numel():
-            sizes = output.abs().nan_to_num(posinf=0).reshape(-1, len(peak))
+            sizes = output.abs().nan_to_num(posinf=0)
+            if samples.sample_axis(output, counts[0]) == 0:
+                odd = samples.leaps(samples.reach_by_sample(output, counts[0]))
+                sizes.unflatten(0, (counts[0], -1))[odd] = 0
+            sizes = sizes.reshape(-1, len(peak))
             peak.copy_(peak.maximum(sizes.amax(0)))
 
     peaks = {name: it.weight.new_zeros(len(_rows(it)), dtype=torch.float32) for name, it in sources.items()}
     with ExitStack() as stack:
+        for module in (it for it in model.modules() if not isinstance(it, torch.jit.ScriptModule)):
+            stack.enter_context(module.register_forward_pre_hook(count, with_kwargs=True))
         for name, source in sources.items():
             hook = source.register_forward_hook(partial(note, peaks[name]), prepend=True, with_kwargs=True)
             stack.callback(hook.remove)
