@@ -72,3 +72,11 @@ def leaps(reach: Tensor) -> Tensor:
         return odd
     rare = math.ceil(_RARE * len(others))
     return odd | (sizes > _LEAP * others[-1 - rare])
+
+
+def has_leaps(call: Call) -> bool:
+    """Whether a sample leaps in one of the call's float inputs."""
+    tensors = (it for it in tree_leaves((call.args, call.kwargs)) if isinstance(it, Tensor))
+    dense = (it for it in tensors if it.layout == torch.strided and not it.is_nested and it.numel())
+    count = count_samples(call)
+    return any(leaps(reach_by_sample(it, count).cpu()).any() for it in dense if it.is_floating_point())

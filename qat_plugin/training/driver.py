@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qat_plugin.config.schedule import NEVER, Phase, Time, Timeline
-from qat_plugin.model import batchnorm, sharding, tree
+from qat_plugin.model import batchnorm, samples, sharding, tree
 from qat_plugin.model.calls import CallCatcher
 from qat_plugin.model.flow.record import Recorder, recording
 from qat_plugin.model.references import References
@@ -215,6 +215,11 @@ class Driver:
             plan_from(self.model, records, recorder.samples, rerun, self.techniques)
             self._enter(self.state.progress.phase)
             self._ranges.set_windows(self.host)
+            if self._timeline.calibration_steps == 1 and any(it.gathers for it in self._ranges.activations):
+                # A step's range is judged by the other steps, so an odd one must not be the only one.
+                is_odd = any(map(samples.has_leaps, self.calls.batches[0]))
+                steps = 1 + any(self.host.gather(is_odd))
+                self._timeline = dataclasses.replace(self._timeline, calibration_steps=steps)
 
     def _enter(self, phase: Phase) -> None:
         state, ranges = self.state, Ranges(self.model, self.host.reduce_max)

@@ -70,6 +70,12 @@ def test_one_bad_value_in_any_phase_leaves_the_model_as_it_was(scheme):
         assert sqnr(Y, fit(mlp(), scheme, spoiled(*steps))(X)) > clean - 2, steps
 
 
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a4"])
+def test_a_bad_first_batch_is_never_all_of_calibration(scheme):
+    clean, dirty = (fit(mlp(), scheme, spoiled(*steps), steps=12, steps_per_epoch=4) for steps in ((), (0,)))
+    assert sqnr(Y, dirty(X)) > sqnr(Y, clean(X)) - 2
+
+
 def test_a_bad_value_is_reported():
     with pytest.warns(UserWarning, match="0:input .* a rare value far beyond"):
         fit(mlp(), "w8a8", spoiled(2))
