@@ -280,7 +280,7 @@ CASES = {
     "activations only": (mlp, Scheme(None, A4), rows, 2048),
     "fixed scales": (mlp, Scheme(QuantSpec("int3", qparams=Fixed(0.1)), A4), rows, 2048),
     "float4": (llama, Scheme(PRESETS["mxfp4"].weight), tokens, 256),
-    "bfloat16": (lambda: Pairs().bfloat16(), "ternary", lambda *args: rows(*args).bfloat16(), 2048),
+    "bfloat16": (lambda: Pairs().bfloat16(), TOO_WIDE, lambda *args: rows(*args).bfloat16(), 2048),
     "llama": (llama, "w4", tokens, 512),
     "two levels of scales": (Pairs, "nvfp4", rows, 2048),
     "signed scales": (llama, "w4", tokens, 512, {"engine": "llama.cpp"}),
