@@ -102,6 +102,13 @@ def test_every_form_of_class_scores_gets_the_same_pull(finish, loss):
     assert_pulls(Net(finish), lambda net: loss(net(X)), kl(logits))
 
 
+def test_one_regressed_value_is_not_taken_for_a_logit():
+    def term(student, teacher):
+        return F.mse_loss(student(X), teacher(X))
+
+    assert_pulls(Net(lambda y: y + 50, classes=1), lambda net: F.mse_loss(net(X)[..., 0], Y + 47.0), term)
+
+
 @pytest.mark.parametrize(
     ("classes", "finish", "loss"),
     [

@@ -116,7 +116,7 @@ class Distillation(Technique):
             self._checked_heads |= fused
             answered = answers(self._model, self._teacher, outputs)
         if not self._tried:
-            distance = "KL divergence" if self._options.kind == "logits" else "mean squared error"
+            distance = "KL divergence" if any(it.kind.is_score for it in answered) else "mean squared error"
             self._host.print(f"Distilled by {distance}: {dataclasses.replace(outputs, items=list(answered))}")
             self._tried = True
         return answered

@@ -59,6 +59,8 @@ def _as_scores(outputs: Outputs, output: Output) -> Output:
             "does. Have the model return its logits under the key 'logits', or use distill='outputs'."
         )
     is_binary = len(shape) == 1 or shape[axis or -1] == 1
+    if is_binary and output.kind is Kind.REGRESSED:  # a sigmoid would flatten all but the values near 0
+        return output
     return dataclasses.replace(output, kind=Kind.BINARY_LOGITS if is_binary else Kind.CLASSES, axis=axis)
 
 
