@@ -1,5 +1,7 @@
 """Small models and measures that several test files share."""
 
+import re
+
 import lightning as L
 import torch
 from torch import nn
@@ -112,3 +114,11 @@ def sqnr(expected, actual):
 
 def main_output(output):
     return output if isinstance(output, torch.Tensor) else output[0]
+
+
+def tried_compensating(plan):
+    """How many weights were solved for. On white noise some gain nothing and are put back, but not all."""
+    kept = int(re.search(r"compensated in (\d+) weights", plan)[1])
+    put_back = re.search("plain rounding is better on held-out inputs: (.*)", plan)
+    assert kept
+    return kept + (len(put_back[1].split(", ")) if put_back else 0)

@@ -57,8 +57,13 @@ def fitted(tmp_path_factory):
     return model, qat
 
 
+def with_its_needs(page):
+    needs_executorch = any("export_executorch(" in sample for sample in samples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.executorch] * needs_executorch)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [with_its_needs(page) for page in PAGES if samples(page)])
 def test_the_samples_run(page, fitted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # What the samples take for granted: the reader's own model and data, and on some pages a finished fit.

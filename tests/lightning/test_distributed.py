@@ -12,7 +12,7 @@ import torch
 from qat_plugin import convert, load_checkpoint
 from tests.lightning.runs import differences, outputs, state
 from tests.lightning.two_ranks import InBfloat16, weight_codes
-from tests.models import Classifier, loader, sqnr
+from tests.models import Classifier, loader, sqnr, tried_compensating
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="the launch forks")]
 
@@ -64,14 +64,14 @@ def test_ddp_resumes_bit_for_bit_and_only_rank_0_writes(root):
 def test_ranks_compensate_alike_from_each_others_inputs(root):
     first, second = found(root, "compensated")
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
-    assert "compensated in 6 weights" in first["plan"]
+    assert tried_compensating(first["plan"]) == 6
 
 
 def test_the_default_compensates_alike_under_ddp_and_fsdp2(root):
     first, second = found(root, "unequal_data")
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
-    assert "compensated in 3 weights" in first["plan"]  # the stem has 8 bits
-    assert "compensated in 3 weights" in found(root, "fsdp2")[0]["full"]["plan"]
+    assert tried_compensating(first["plan"]) == 3  # the stem has 8 bits
+    assert tried_compensating(found(root, "fsdp2")[0]["full"]["plan"]) == 3
 
 
 def test_ranks_reconstruct_alike(root):
@@ -120,7 +120,7 @@ def test_load_checkpoint_opens_fsdp2s_checkpoints(root, kind):
 @pytest.mark.parametrize("kind", ["full", "sharded", "resumed"])
 def test_fsdp2_compensates_and_distills_as_ddp_does(root, kind):
     for rank in found(root, "fsdp2_techniques"):
-        assert "compensated in 4 weights" in rank[kind]["plan"]
+        assert tried_compensating(rank[kind]["plan"]) == 4
         torch.testing.assert_close(rank[kind]["weights"], rank["ddp"]["weights"], rtol=1e-4, atol=1e-6)
 
 

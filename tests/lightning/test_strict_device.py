@@ -31,7 +31,7 @@ from qat_plugin import (
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.report.summary import describe_plan
 from tests.lightning.runs import assert_integer_twin, differences, outputs, phase, seeded, state
-from tests.models import Classifier, images, loader, sqnr
+from tests.models import Classifier, images, loader, sqnr, tried_compensating
 from tests.standin_device import DEVICE, counts, isolated, trainer
 
 slow = pytest.mark.slow
@@ -129,7 +129,8 @@ def test_every_preset(tmp_path, scheme):
 @isolated
 def test_every_technique(tmp_path, scheme, options):
     model = fit_resume_test_and_convert(tmp_path, scheme, **options)
-    assert ("compensated in 2 weights" in describe_plan(model)) == ("compensate" in options)
+    plan = describe_plan(model)
+    assert tried_compensating(plan) == 2 if "compensate" in options else "compensated in" not in plan
     assert_exports(tmp_path, model)
 
 
@@ -168,8 +169,9 @@ def test_a_model_that_is_loaded_into_an_empty_one_says_that_it_is_on_the_cpu(tmp
 @slow
 @isolated
 def test_reconstruction():
+    warnings.filterwarnings("ignore", "compensate has no effect")  # on white noise
     model = prepare(small().to(DEVICE), "w2a2")
-    calibrate(model, [images().to(DEVICE)], reconstruct=True)
+    calibrate(model, [images(256).to(DEVICE)], reconstruct=True)
     plan = describe_plan(model)
     assert "of 2 blocks are reconstructed" in plan and "raised" not in plan
 

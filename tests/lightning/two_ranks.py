@@ -204,10 +204,10 @@ def fsdp2(folder):
 
 
 def fsdp2_techniques(folder):
-    """Compensation, distillation and the best checkpoint, which with mode="max" is an early one."""
+    """Compensation, distillation and the best checkpoint, which by the least step is an early one."""
 
     def run(kind, **options):
-        saver = ModelCheckpoint(folder / kind, "{epoch}", monitor="val_loss", mode="max", save_top_k=-1)
+        saver = ModelCheckpoint(folder / kind, "{epoch}", monitor="step", save_top_k=-1)
         techniques = {"compensate": True, "distill": "logits", "convert_from": "best"}
         qat = QATCallback("w4a8", schedule=Schedule(3, 3, 6), dirpath=folder / kind / "saved", **techniques)
         if kind != "ddp":

@@ -217,7 +217,7 @@ class ActivationQuantizer(Quantizer):
     recent: Tensor | None = None  # the last steps' ranges, by which `leaps.py` judges the next
     usual: Tensor | None = None  # the size of the extremes that a learned scale has been trained on
     window = 1  # how many steps are taken together, where one has few values
-    values = 0  # how many it saw while the data flow was recorded
+    values = 0  # in the largest tensor that it saw while the data flow was recorded
 
     def __init__(
         self, name: str, spec: QuantSpec, channel_axis: int, channels: int, state: ModelState
@@ -299,7 +299,7 @@ class ActivationQuantizer(Quantizer):
             self.move(x.device)
         mode = self.state.mode
         if not self.state.progress.planned:
-            self.values += x.numel()
+            self.values = max(self.values, x.numel())
         if mode.on_observe is not None and self.skips_leaps and self.seen.ndim == 1:
             mode.on_observe(self, x, bounds)
             return
