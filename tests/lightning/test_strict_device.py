@@ -31,7 +31,7 @@ from qat_plugin import (
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.report.summary import describe_plan
 from tests.lightning.runs import assert_integer_twin, differences, outputs, phase, seeded, state
-from tests.models import Classifier, images, loader, sqnr, tried_compensating
+from tests.models import TOO_WIDE, Classifier, images, loader, sqnr, tried_compensating
 from tests.standin_device import DEVICE, counts, isolated, trainer
 
 slow = pytest.mark.slow
@@ -170,7 +170,7 @@ def test_a_model_that_is_loaded_into_an_empty_one_says_that_it_is_on_the_cpu(tmp
 @isolated
 def test_reconstruction():
     warnings.filterwarnings("ignore", "compensate has no effect")  # on white noise
-    model = prepare(small().to(DEVICE), "w2a2")
+    model = prepare(small().to(DEVICE), TOO_WIDE)
     calibrate(model, [images(256).to(DEVICE)], reconstruct=True)
     plan = describe_plan(model)
     assert "of 2 blocks are reconstructed" in plan and "raised" not in plan
