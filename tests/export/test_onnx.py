@@ -150,6 +150,17 @@ def test_each_format_keeps_its_type_and_values_in_the_lowest_opset(path, name, o
     assert sqnr(model(x), run(path, x, session=session)[0]) > 40
 
 
+@pytest.mark.parametrize("scale_format", ["e8m0-even", pytest.param("e4m3-nearest", marks=pytest.mark.slow)])
+def test_scales_that_round_otherwise_keep_the_type_that_they_are_stored_in(path, scale_format):
+    weight = spec("float4e2m1", granularity="block", block_size=16, scale_format=scale_format)
+    x = torch.randn(3, 32)
+    model = trained(nn.Sequential(nn.Linear(32, 4)), x, Scheme(weight))
+    export_onnx(model, path, (x,))
+    expected = TensorProto.FLOAT8E8M0 if scale_format == "e8m0-even" else TensorProto.FLOAT8E4M3FN
+    assert stored_types(path)["0.weight_scale"] == expected
+    assert sqnr(model(x), run(path, x, session=ReferenceEvaluator)[0]) > 100
+
+
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()

@@ -13,6 +13,7 @@ from qat_plugin.numerics.scales import SCALE_FORMATS, encode_scale
 from qat_plugin.numerics.tiling import Tiling
 
 Operands = tuple[ir.Value, ir.Value, ir.Value | None]  # codes, scale and zero point
+_SCALE_TYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float8_e8m0fnu: "float8e8m0"}
 
 
 def lower(model: ir.Model, placeholders: Placeholders, *, fences: bool = True) -> None:
@@ -128,9 +129,7 @@ def _scale(editor: Editor, tensor: Stored) -> ir.Value:
         return editor.op(
             "DequantizeLinear", blocks, editor.constant(parts["tensor_scale"], name=f"{name}_scale")
         )
-    narrow = editor.constant(
-        parts["scale"], "float8e8m0" if kind == "e8m0" else kind.removeprefix("signed-"), name
-    )
+    narrow = editor.constant(parts["scale"], _SCALE_TYPES[fmt.dtype], name)
     return editor.op("Cast", narrow, to=int(ir.DataType.FLOAT))
 
 
