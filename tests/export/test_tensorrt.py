@@ -293,6 +293,9 @@ def test_what_tensorrt_cannot_run_is_refused_before_training(scheme, obstacle):
 def test_a_scheme_that_is_spelt_out_is_refused_for_a_layer_that_cannot_take_it(layer, scheme):
     with pytest.raises(ValueError, match=r"cannot run the layer '0'.*Add Rule\('0', None\)"):
         prepare(nn.Sequential(layer), scheme, engine="tensorrt")
+    reason = "int8 weights with float" if isinstance(layer, nn.LSTM) else "the layer '0' as it was trained"
+    with pytest.raises(ValueError, match=f"'tensorrt' cannot run {reason}"):
+        convert(prepare(nn.Sequential(layer), scheme), engine="tensorrt")
 
 
 def test_the_plan_says_how_each_engine_fitted_a_preset():
@@ -320,7 +323,8 @@ def test_the_plan_names_a_shortcut_that_no_module_returns():
 def test_a_model_trained_for_another_engine_is_held_to_the_rules_and_leaves_the_old_file(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(b"old")
     model = trained(nn.Linear(10, 4), torch.randn(2, 10), Scheme(replace(W4, block_size=64)), "auto")
-    converted = convert(model, engine="tensorrt")
+    converted = convert(model)
+    tree.attach(converted).engine = "tensorrt"  # a stored model may say so, though `convert` refuses it
     with pytest.raises(ValueError, match=r"TensorRT would refuse this graph: .*ends in part of a block"):
         export_float32(converted, path, torch.randn(2, 10))
     with pytest.raises(ValueError, match="quantized_io=True gives outputs zero points"):
