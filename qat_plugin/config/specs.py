@@ -97,10 +97,14 @@ class QuantSpec:
         return two_level and isinstance(self.qparams, MinMax | EMA) and not self.has_zero_point
 
     @property
+    def is_static(self) -> bool:
+        """Whether an activation of this spec has one scale, which is known before the model runs."""
+        return not isinstance(self.qparams, Dynamic) and self.granularity == "tensor"
+
+    @property
     def fits_uint8_kernels(self) -> bool:
         """Whether an activation of this spec can travel between layers as uint8 codes."""
-        static = not isinstance(self.qparams, Dynamic) and self.granularity == "tensor"
-        return static and not self.codes.is_float and self.codes.bits <= 8
+        return self.is_static and not self.codes.is_float and self.codes.bits <= 8
 
     def __str__(self) -> str:
         tiles = f"block{self.block_size}" if self.block_size else self.granularity

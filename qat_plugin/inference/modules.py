@@ -170,12 +170,12 @@ class OutputQuantizer:
         return bits.view(torch.float32)
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if isinstance(output, IntegerTensor) and self.spec.codes.is_float:  # float8 has no kernels here
-            output = output.to_float()
+        if isinstance(output, IntegerTensor) and not self.spec.fits_uint8_kernels:
+            output = output.to_float()  # float8 and int16 have no kernels here
         if not isinstance(output, IntegerTensor):
             if not (isinstance(output, Tensor) and output.is_floating_point()):
                 return output
-            if not output.is_cpu or is_transformed() or self.spec.codes.is_float:
+            if not output.is_cpu or is_transformed() or not self.spec.fits_uint8_kernels:
                 return self._in_float(module, output)
         bits = module._buffers[self.BUFFER].tolist()  # type: ignore[union-attr]
         if self._last[0] != bits:

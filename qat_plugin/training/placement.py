@@ -112,7 +112,7 @@ def _facts(model: nn.Module, state: ModelState) -> ModelFacts:
             name: OpFacts(
                 activation=op.scheme.activation,
                 folds=op.scheme.weight is not None and op.layout.product is not None,
-                exchanges_codes=op.exchanges_codes,
+                exchanges_codes=op.layout.product is not None and state.target.runs_on_codes(op.scheme),
                 is_conv=isinstance(op.layout.product, products.Conv | products.ConvTranspose),
             )
             for name, _, op in tree.weight_ops(model, FakeQuantOp)

@@ -65,6 +65,26 @@ def test_outputs_of_narrow_layers_take_the_targets_residual_spec():
     assert tree.attach(model[0]).output.quantizer.spec == SIGNED
 
 
+@pytest.mark.parametrize("format", ["int16", "float8e4m3fn"])
+def test_outputs_get_the_quantizers_that_it_asks_for_beyond_bytes(format, tmp_path):
+    def build():
+        return nn.Sequential(nn.Conv2d(3, 4, 1), nn.SiLU(), nn.Conv2d(4, 4, 1))
+
+    wide = Scheme(W8, replace(SIGNED, format=format))
+    x = images()
+    model = calibrate(prepare(build(), wide, engine="npu"), [x]).eval()
+    output = tree.attach(model[0]).output
+    assert output.spec == wide.activation
+    save_quantized(convert(model), tmp_path)
+    loaded = load_quantized(build(), tmp_path)
+    codes = loaded[0](x) / output.quantizer.scale
+    nearest = codes.to(torch.float8_e4m3fn).float() if format != "int16" else codes.round()
+    assert torch.allclose(codes, nearest, rtol=0, atol=0.01) and codes.abs().max() > 255
+    assert sqnr(model(x), loaded(x)) > 60
+    in_float = calibrate(prepare(build(), wide, engine="onnxruntime"), [x])  # it has no such kernels
+    assert tree.attach(in_float[0]).output is None
+
+
 def test_it_fits_converts_to_torchs_kernels_saves_and_loads(tmp_path):
     model, qat = Classifier(), QATCallback(engine="npu")
     trainer(tmp_path, qat, max_epochs=1).fit(model, loader(2))

@@ -22,10 +22,14 @@ TARGETS |= {
     target.engine: target
     for target in (
         _in_torch("auto", bounds_pairs=True, tabulates=True),
-        _in_torch("x86", "x86", None, BYTES, BYTES, bounds_pairs=True, convs_write_codes=True),
-        _in_torch("fbgemm", "fbgemm", None, BYTES, BYTES, bounds_pairs=True, convs_write_codes=True),
+        _in_torch(
+            "x86", "x86", None, BYTES, BYTES, bounds_pairs=True, convs_write_codes=True, int8_only=True
+        ),
+        _in_torch(
+            "fbgemm", "fbgemm", None, BYTES, BYTES, bounds_pairs=True, convs_write_codes=True, int8_only=True
+        ),
         _in_torch("onednn", "onednn", None, BYTES, BYTES, bounds_pairs=True),
-        _in_torch("qnnpack", "qnnpack", None, BYTES, BYTES, convs_write_codes=True),
+        _in_torch("qnnpack", "qnnpack", None, BYTES, BYTES, convs_write_codes=True, int8_only=True),
         Target(
             "onnxruntime",
             "reference",
@@ -34,6 +38,7 @@ TARGETS |= {
             _ORT,
             bounds_pairs=True,
             convs_write_codes=True,
+            int8_only=True,
             quantizes_model_outputs=True,
         ),
         tensorrt(),

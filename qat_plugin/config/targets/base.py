@@ -58,6 +58,8 @@ class Target:
     # Its convolutions write codes only, so each needs a quantizer on its output.
     convs_write_codes: bool = False
     linears_write_codes: bool = False  # the same for its Linears with static inputs
+    # It computes in float what no int8 kernel takes, such as 16-bit inputs. Those layers write no codes.
+    int8_only: bool = False
     # Those layers get that quantizer even where the model returns their result, which is then rounded.
     quantizes_model_outputs: bool = False
     float_outputs: bool = False  # it has no place for a quantizer on any module's output
@@ -103,6 +105,12 @@ class Target:
     ) -> str | None:
         """Why a layer's place in its model keeps it float in any scheme. `patterns` are the rules'."""
         return None
+
+    def runs_on_codes(self, scheme: Scheme) -> bool:
+        """Whether its kernel for a product in this scheme reads codes, and can write them."""
+        if self.int8_only or not (self.convs_write_codes or self.linears_write_codes):
+            return exchanges_codes(scheme)
+        return scheme.weight is not None and scheme.activation is not None and scheme.activation.is_static
 
     def fused_groups(self, layers: Collection[str]) -> list[list[str]]:
         """The groups among these layers' names that it joins."""
