@@ -142,13 +142,11 @@ def test_a_block_that_gets_worse_is_left_as_it_was(monkeypatch):
     assert "got no better on held-out inputs: 0, 2" in notes(model)
 
 
-def test_a_weight_that_flips_to_the_end_takes_the_code_that_it_held_longer():
+def test_a_weight_ends_on_the_value_of_its_code():
     model = calibrate(prepare(mlp(), Scheme(QuantSpec("int4", qparams=Fixed(0.5)))), [rows(8)])
     variables = Variables(model, model[0])
     (steps,) = variables.optimizer().param_groups[0]["params"]
-    for position in (2.51, 2.51, 2.3):
-        steps.data.fill_(position)
-        variables.tally()
+    steps.data.fill_(2.51)
     variables.settle()
     variables.keep()
     assert (model[0].weight == 3 * 0.5).all()

@@ -15,7 +15,6 @@ STEPS = 300  # for each block, unless that is more than EPOCHS
 EPOCHS = 16
 _HELD_OUT = 12  # one sample in so many
 _WARM_UP = 10  # steps
-_TALLIED = 0.2  # the last share of the steps, whose codes decide the result
 _LOSS_SCALE = 2.0**10  # keeps float16's gradients above zero; Adam does not notice it
 
 Error = Callable[[Sample], Tensor | None]
@@ -72,8 +71,6 @@ def _train(variables: Variables, samples: Sequence[Sample], error: Error, host: 
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * min((step + 1) / _WARM_UP, 1 - step / steps)
         optimizer.step()
-        if steps - step <= _TALLIED * steps:
-            variables.tally()
 
 
 def _shuffled(samples: Sequence[Sample]) -> Iterator[Sample]:

@@ -58,7 +58,6 @@ class _Weight:
         # Beyond the last code's reach, a weight would get no gradient.
         steps = steps.clamp(quantizer.codes.min - 0.49, quantizer.codes.max + 0.49) - offset
         self.steps = steps.contiguous().requires_grad_()
-        self._mean_codes, self._tallies = torch.zeros_like(self.steps), 0
         self._fold = Fold(*norm_affine(op.norm), in_codes=True) if op.norm and gain_in_codes(op) else None
 
     def value(self) -> Tensor:
@@ -69,16 +68,9 @@ class _Weight:
             weight = self._fold.without_gain(weight, layout.standardize(self.stored.detach()))
         return layout.join([weight]).to(self.stored.dtype)
 
-    def tally(self) -> None:
-        self._tallies += 1
-        self._mean_codes.lerp_(self._nearest_codes(self.steps), 1 / self._tallies)
-
     def settle(self) -> None:
-        self.steps.copy_(self._nearest_codes(self._mean_codes if self._tallies else self.steps))
-
-    def _nearest_codes(self, steps: Tensor) -> Tensor:
         scale = self._spread(self.qparams.apply())
-        return self._quantizer.quantize(steps * scale).value / scale
+        self.steps.copy_(self._quantizer.quantize(self.steps * scale).value / scale)
 
     def _spread(self, scale: Tensor) -> Tensor:
         return self._quantizer.tiling.expand(scale, self.steps.shape)
@@ -158,15 +150,8 @@ class Variables:
                 yield
 
     @torch.no_grad()
-    def tally(self) -> None:
-        """Many weights flip between two codes to the last step, so count how long each code is held."""
-        with self._restoring_qparams():
-            for weight in self._weights:
-                weight.tally()
-
-    @torch.no_grad()
     def settle(self) -> None:
-        """Put each weight on the code that it held longest. At an edge, the least training would flip it."""
+        """Put each weight on its code's value. At an edge, the least training would flip it."""
         with self._restoring_qparams():
             for weight in self._weights:
                 weight.settle()
