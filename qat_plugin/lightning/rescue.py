@@ -1,4 +1,4 @@
-"""Saving the trained state on whichever disk takes it, when a fit's results cannot be saved."""
+"""Saving the trained state as a checkpoint, when a fit's results cannot be saved."""
 
 import io
 import itertools
@@ -19,21 +19,27 @@ _NAME = "trained.ckpt"
 
 
 def rescue(trainer: Trainer, directory: str) -> str:
-    """Say what became of the state. Every rank must call this together."""
+    """Save the state in `directory`, or else in the temporary, the Trainer's or the working folder.
+
+    Return a sentence that says what became of it. Every rank must call this together.
+    """
     path = trainer.strategy.broadcast(_unused_path(directory) if trainer.is_global_zero else "")
-    if (error := _save(trainer, path)) is None:
+    error = _save(trainer, path)
+    if error is None:
         return _saved_in(path)
-    # None is the temporary folder. The last place is memory, which at least outlives the process.
-    for place in (None, trainer.default_root_dir, ".", os.path.expanduser("~"), "/var/tmp", "/dev/shm"):
+    for place in (None, trainer.default_root_dir, "."):
         folder = ""
         if trainer.is_global_zero:
             with suppress(OSError):
                 folder = os.path.abspath(tempfile.mkdtemp(prefix="qat_plugin_", dir=place))
-        if folder := trainer.strategy.broadcast(folder):
-            if _save(trainer, path := os.path.join(folder, _NAME)) is None:
-                return _saved_in(path)
-            if trainer.is_global_zero:
-                shutil.rmtree(folder, ignore_errors=True)
+        folder = trainer.strategy.broadcast(folder)
+        if not folder:
+            continue
+        path = os.path.join(folder, _NAME)
+        if _save(trainer, path) is None:
+            return _saved_in(path)
+        if trainer.is_global_zero:
+            shutil.rmtree(folder, ignore_errors=True)
     return (
         f"The trained state could not be saved anywhere either ({error}). The module still has it: make "
         "room, and call trainer.save_checkpoint(path)."
@@ -41,7 +47,7 @@ def rescue(trainer: Trainer, directory: str) -> str:
 
 
 def _unused_path(directory: str) -> str:
-    """An earlier fit's rescue may be all that is left of it."""
+    """A path that no file has yet, since an earlier fit's rescue may be all that is left of it."""
     names = itertools.chain([_NAME], (f"trained-v{version}.ckpt" for version in itertools.count(1)))
     name = _NAME
     with suppress(Exception):  # `_save` will say what is wrong with this file system
@@ -55,14 +61,18 @@ def _saved_in(path: str) -> str:
 
 
 def _save(trainer: Trainer, path: str) -> str | None:
-    """What went wrong. `Trainer.save_checkpoint` would leave the other ranks at its barrier if one failed."""
+    """Write a checkpoint, and return what went wrong, if anything.
+
+    `Trainer.save_checkpoint` would leave the other ranks at its barrier if one failed.
+    """
     failure = None
     try:
         checkpoint = lightning_internals.dump_checkpoint(trainer)
         if "ModelParallelStrategy" in host.strategy_names(trainer):
             trainer.strategy.save_checkpoint(checkpoint, path)
         elif trainer.is_global_zero:
-            torch.save(checkpoint, buffer := io.BytesIO())
+            buffer = io.BytesIO()
+            torch.save(checkpoint, buffer)
             write_atomically(path, buffer.getvalue())
     except (KeyboardInterrupt, SystemExit):
         raise
