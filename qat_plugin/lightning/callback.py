@@ -135,14 +135,6 @@ class QATCallback(spawn.KeepsResults, Callback):
         if self._options.teaches_itself and not self._teacher:
             self._teacher = teacher_of(pl_module)
 
-    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._metric is not None:
-            self._metric.widen_sanity_check(trainer)
-
-    def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._metric is not None:
-            self._metric.restore_sanity_check(trainer)
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # So that what other callbacks run or save after a batch finds it complete.
         lightning_internals.run_first(trainer, self)
@@ -240,7 +232,6 @@ class QATCallback(spawn.KeepsResults, Callback):
                 )
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.on_sanity_check_end(trainer, pl_module)
         self._stop()
         hooks.release(pl_module)
 

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from lightning.pytorch import Trainer
+
 
 class _Reading(NamedTuple):
     value: float
@@ -12,26 +14,19 @@ class _Reading(NamedTuple):
 class MonitoredMetric:
     """Follows what ModelCheckpoint monitors, or else EarlyStopping."""
 
-    def __init__(self, trainer: Any) -> None:
-        watchers = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
+    def __init__(self, trainer: Trainer) -> None:
+        watchers: list[Any] = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
         watchers = [it for it in watchers if getattr(it, "monitor", None) not in (None, "step", "epoch")]
         self._name: str | None = watchers[0].monitor if watchers else None
         self._mode: str | None = watchers[0].mode if watchers else None
         self._ranked = bool(watchers) and watchers[0] is trainer.checkpoint_callback
         self._first: _Reading | None = None
         self._last: _Reading | None = None
-        self._sanity_steps: float | None = None
 
-    def widen_sanity_check(self, trainer: Any) -> None:
-        """A few batches could not be compared with a whole validation."""
-        if self._name is not None:
-            self._sanity_steps, trainer.num_sanity_val_steps = trainer.num_sanity_val_steps, math.inf
-
-    def restore_sanity_check(self, trainer: Any) -> None:
-        if self._sanity_steps is not None:
-            trainer.num_sanity_val_steps, self._sanity_steps = self._sanity_steps, None
-
-    def note(self, trainer: Any) -> None:
+    def note(self, trainer: Trainer) -> None:
+        """Take the metric's latest value, unless it is from a sanity check on a part of the data."""
+        if trainer.sanity_checking and trainer.num_sanity_val_batches != trainer.num_val_batches:
+            return
         value = None if self._name is None else trainer.callback_metrics.get(self._name)
         # A value stays among the metrics until the next one replaces it.
         if value is not None and (self._last is None or float(value) != self._last.value):
@@ -39,12 +34,15 @@ class MonitoredMetric:
             self._first = self._first or self._last
 
     def setback(self, trainer: Any, best: bool) -> str | None:
-        """`best` says that the checkpoint with the best score is converted."""
-        if (first := self._first) is None or self._last is None or math.isnan(first.value):
+        """Describe both values if the last is worse. With `best`, the best checkpoint's counts as last."""
+        first = self._first
+        if first is None or self._last is None or math.isnan(first.value):
             return None
-        value, where = self._last.value, f"at step {self._last.step}"
+        value = self._last.value
+        where = f"at step {self._last.step}"
         if best and self._ranked and trainer.checkpoint_callback.best_model_score is not None:
-            value, where = float(trainer.checkpoint_callback.best_model_score), "in the best checkpoint"
+            value = float(trainer.checkpoint_callback.best_model_score)
+            where = "in the best checkpoint"
         if value <= first.value if self._mode == "min" else value >= first.value:
             return None
         began = f"at step {first.step}" if first.step else "before the first step"
