@@ -280,6 +280,21 @@ def test_an_edit_after_the_first_call_acts_as_one_before_it(edit, scheme):
         assert torch.equal(used(x), unused(x)) and not torch.equal(used(x), before), key
 
 
+def test_an_edit_of_inference_tensors_is_followed_although_they_count_no_versions():
+    x = images(2)
+    fresh = convert(trained(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)), x))
+    with torch.inference_mode():
+        for key in fresh.state_dict():
+            unused = copy.deepcopy(fresh)
+            used = copy.deepcopy(fresh)
+            before = used(x)
+            for model in (unused, used):
+                tensor = model.state_dict()[key]
+                assert tensor.is_inference()
+                tensor.copy_(tensor * 0.5 if tensor.is_floating_point() else tensor // 2)
+            assert torch.equal(used(x), unused(x)) and not torch.equal(used(x), before), key
+
+
 @torch.no_grad()
 def test_a_waiting_product_keeps_the_bias_that_it_was_called_with():
     class Twice(nn.Sequential):
