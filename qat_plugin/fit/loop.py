@@ -108,8 +108,8 @@ class QATLoop(Generic[Model]):
         self._accumulation = Accumulation()
         self._running: tuple[Driver, Monitor] | None = None
         self._optimizers: set[int] = set()
-        self._averages: dict[str, nn.Module] = {}
-        self._copies = Copies(self._model, [self._averages], equalizes=equalize)
+        self._averages: list[nn.Module] = []
+        self._copies = Copies(self._model, self._averages, holders=(), equalizes=equalize)
         self._quantized_model: Model | None = None
         self._report: Report | None = None
 
@@ -155,10 +155,10 @@ class QATLoop(Generic[Model]):
     def follow(self, average: nn.Module) -> None:
         """Keep a moving average of the model quantized as the model is.
 
-        A submodule needs no call, nor does a deep copy that was made after this loop.
+        A submodule with a name such as `ema` needs no call, nor does a deep copy made after this loop.
         """
-        self._averages[f"average {len(self._averages)}"] = average
-        self._copies.update(search=True)
+        self._averages.append(average)
+        self._copies.update()
 
     @overload
     def finish(self, *, all_ranks: Literal[True] = True) -> Model: ...

@@ -99,6 +99,7 @@ class QATCallback(spawn.KeepsResults, Callback):
             raise ValueError(f"convert_from is {convert_from!r}; use 'last' or 'best'.")
         self._schedule, self._dirpath, self._best = check_schedule(schedule), dirpath, convert_from == "best"
         self._teacher: dict[str, Tensor] = {}
+        self._averages: list[nn.Module] = []
 
     @property
     def quantized_model(self) -> nn.Module:
@@ -112,6 +113,14 @@ class QATCallback(spawn.KeepsResults, Callback):
         if (report := self._finished().report) is None:
             raise RuntimeError("There is no report: making it failed, as the error at the fit's end said.")
         return report
+
+    def follow(self, average: nn.Module) -> None:
+        """Keep a moving average of the module, or of a part of it, quantized as its source is.
+
+        Call it before or during the fit. Most averages are found without it, but not one from before the fit
+        that only a variable holds, nor a submodule from before the fit without a name such as `ema`.
+        """
+        self._averages.append(average)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -139,7 +148,7 @@ class QATCallback(spawn.KeepsResults, Callback):
         # So that what other callbacks run or save after a batch finds it complete.
         lightning_internals.run_first(trainer, self)
         self._teacher = sharded_like(pl_module, self._teacher)
-        self._copies = Copies(pl_module, _holders(trainer), equalizes=self._options.equalize)
+        self._copies = Copies(pl_module, self._averages, _holders(trainer), equalizes=self._options.equalize)
         self._scope = ExitStack()
         self._scope.enter_context(room_to_recompile())
 
@@ -267,7 +276,8 @@ class QATCallback(spawn.KeepsResults, Callback):
 
     def _update_copies(self, trainer: Trainer) -> None:
         if tree.is_prepared(module := trainer.lightning_module):
-            (self._copies or Copies(module, _holders(trainer))).update(search=True)
+            copies = self._copies or Copies(module, self._averages, _holders(trainer))
+            copies.update(search=True)
 
     def _finished(self) -> results.Results:
         if self._results is None:
@@ -282,6 +292,7 @@ class QATCallback(spawn.KeepsResults, Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         lightning_internals.pass_as_callback(QATCallback)  # a spawned worker is a new program
+        self._averages = []  # an earlier release's pickle has none
         vars(self).update(state)
 
 

@@ -1,18 +1,29 @@
 """Moving averages and other copies that are made around a fit."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from timm.utils import ModelEmaV3
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from qat_plugin import QATCallback, Rule, Schedule, convert, load_checkpoint, load_quantized
 from qat_plugin.model import tree
-from tests.lightning.runs import EVERY_PHASE, assert_integer_twin, differences, fit, outputs, scales, seeded
+from tests.lightning.runs import (
+    EVERY_PHASE,
+    assert_integer_twin,
+    differences,
+    fit,
+    outputs,
+    scales,
+    seeded,
+)
 from tests.models import Classifier, Net, loader, sqnr, trainer
 
 
@@ -229,6 +240,75 @@ def test_each_average_follows_its_own_source_and_a_rule_keeps_one_float(tmp_path
     assert not differences(scales(model.ema[0]), scales(model.second))
     assert not differences(scales(model.ema[1]), scales(model.net))
     assert sqnr(outputs(seeded(Pair).float_ema), outputs(model.float_ema)) == float("inf")
+
+
+def test_a_deep_copy_follows_its_own_source_among_parts_with_equal_weights(tmp_path):
+    class Twins(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.second = copy.deepcopy(self.net)
+
+        def forward(self, x):
+            return self.net(x) + self.second(5 * x)
+
+        def on_train_start(self):
+            self.ema = copy.deepcopy(self.second)
+
+    model, *_ = fit(tmp_path, seeded(Twins), max_epochs=1)
+    assert differences(scales(model.second), scales(model.net))
+    assert not differences(scales(model.ema), scales(model.second))
+
+
+@pytest.mark.parametrize("is_submodule", [False, True])
+def test_follow_quantizes_an_early_average_that_nothing_gives_away(tmp_path, is_submodule):
+    model = seeded()
+    average = copy.deepcopy(model.net)
+    if is_submodule:
+        model.shadow = average
+    qat = QATCallback()
+    qat.follow(average)
+    blending = LambdaCallback(on_train_batch_end=lambda *_: blend(average, model.net))
+    fit(tmp_path, model, blending, qat=qat, max_epochs=1)
+    assert torch.equal(outputs(average), as_the_source_quantizes(model.net, average))
+    assert_integer_twin(average, convert(average))
+
+
+def test_deep_copies_that_only_variables_hold_follow_if_averaged_and_are_not_kept_alive(tmp_path):
+    copies = {}
+
+    def after_step(trainer, model, *_):
+        if not copies:
+            copies.update({name: copy.deepcopy(model.net) for name in ("average", "trained", "dropped")})
+        blend(copies["average"], model.net)
+        copies["trained"](loader().dataset.tensors[0]).sum().backward()
+        torch.optim.SGD(copies["trained"].parameters(), 1e-4).step()
+        if model.global_step == 3:
+            dropped = weakref.ref(copies.pop("dropped"))
+            gc.collect()
+            assert dropped() is None
+
+    model, *_ = fit(tmp_path, None, LambdaCallback(on_train_batch_end=after_step), max_epochs=1)
+    assert "dropped" not in copies
+    assert not differences(scales(copies["average"]), scales(model.net))
+    assert differences(scales(copies["trained"]), scales(model.net))
+
+
+def test_a_probe_that_only_has_the_shape_of_a_layer_stays_float(tmp_path):
+    class Probing(L.Callback):
+        def __init__(self):
+            self.probe = nn.Linear(8, 4)
+
+        def on_train_batch_end(self, *_):
+            optimizer = torch.optim.SGD(self.probe.parameters(), 0.01)
+            self.probe(torch.ones(8)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    model = seeded()
+    probing = Probing()
+    fit(tmp_path, model, probing, max_epochs=1)
+    assert probing.probe.weight.shape == model.net.head.weight.shape
+    assert type(probing.probe) is nn.Linear
 
 
 def test_an_average_that_matches_nothing_is_named(tmp_path):

@@ -1,13 +1,18 @@
-"""Finding the copies of a model's parts: among its submodules, and in the objects around it."""
+"""Finding the copies of a model's parts, and the part that each was copied from.
+
+A deep copy of a prepared part registers itself, and its layers name their source. An earlier copy leaves no
+record, so it is known by its class and shapes, and by weights near its source's.
+"""
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from qat_plugin.model import tree
@@ -17,27 +22,19 @@ from qat_plugin.model.sharding import is_sharded
 from qat_plugin.training.fake_quant_op import FakeQuantOp
 
 _AVERAGE_WORDS = {"ema", "swa", "avg", "average", "averaged", "averaging"}
-_DEPTH, _ITEMS = 4, 32  # a search must not wander through a data set
-_COMPARED_TENSORS = 8
+_DEPTH = 4
+_ITEMS = 32  # of a container, since a search must not wander through a data set
+_SAMPLED_TENSORS = 8
+_SAMPLED_VALUES = 256
 _UNRELATED = 1.0  # two independent draws of a weight are 1.41 of its norm apart
 _BOOKKEEPING = {*vars(nn.Module()), "_qat", "_trainer", "trainer"}
 
 
 class Match(NamedTuple):
     name: str
-    copy: nn.Module
     source: nn.Module
-    named: bool  # an attribute or class on the way to it says that it is an average
-
-
-def find_copies(model: nn.Module, holders: Iterable[object], known: Mapping[nn.Module, Match]) -> list[Match]:
-    search = _Search(model, known)
-    return [
-        match
-        for holder in (model, *holders)
-        for name, part in _parts(holder)
-        for match in search.within(f"{type(holder).__name__}.{name}", part, _says_average(name), _DEPTH)
-    ]
+    is_average: bool  # by `follow`, or by the name of an attribute or class on the way to it
+    is_held: bool = True  # the model or a holder has it, and not just some variable
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -50,37 +47,56 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-class _Search:
-    def __init__(self, model: nn.Module, known: Mapping[nn.Module, Match]) -> None:
+def sample_of(weights: Sequence[Tensor]) -> Tensor:
+    """A vector of evenly spaced values from the last few weights."""
+    parts = [
+        it.detach().flatten()[:: it.numel() // _SAMPLED_VALUES + 1] for it in weights[-_SAMPLED_TENSORS:]
+    ]
+    return torch.cat([part.to(parts[0].device) for part in parts]) if parts else torch.empty(0)
+
+
+class Search:
+    """One search, which visits each object once. `sources` has those of the copies that are known."""
+
+    def __init__(self, model: nn.Module, sources: Mapping[nn.Module, nn.Module]) -> None:
         self._state = tree.state_of(model)
-        self._known, self._seen = known, {id(model)}
+        self._sources = sources
+        self._seen = {id(model)}
         self._own = {module for _, module, it in tree.attachments(model) if it.state is self._state}
         self._by_class: dict[type, list[nn.Module]] = {}
         for module in filter(self._own.__contains__, model.modules()):
             self._by_class.setdefault(float_class(module), []).append(module)
         self._weights = cache(weights_of)
 
-    def within(self, name: str, value: Any, named: bool, depth: int, warn: bool = True) -> Iterator[Match]:
+    def held_by(self, holder: object) -> Iterator[tuple[nn.Module, Match]]:
+        for key, part in _parts(holder):
+            yield from self.within(f"{type(holder).__name__}.{key}", part, _says_average(key))
+
+    def within(
+        self, name: str, value: object, is_average: bool, depth: int = _DEPTH, warn: bool = True
+    ) -> Iterator[tuple[nn.Module, Match]]:
+        """Yield `value` if it is a copy, or else the copies that it holds."""
         if id(value) in self._seen or depth < 0:
             return
         self._seen.add(id(value))
-        named = named or _says_average(type(value).__name__)
-        is_module = isinstance(value, nn.Module)
-        is_own = is_module and value in self._own
-        if is_module and not is_own and _is_settled(value):
-            return
-        if is_module and (match := self._known.get(value) or self._match(name, value, named)):
-            yield match
-            return
-        suspect = warn and named and is_module and self._own.isdisjoint(value.modules())
-        found = [
-            match
-            for key, part in _parts(value)
-            for match in self.within(
-                f"{name}.{key}", part, named or _says_average(key), depth - (not is_own), warn and not suspect
-            )
-        ]
-        if suspect and not found and any(map(kind_of, value.modules())) and self._state.first_time(name):
+        is_average = is_average or _says_average(type(value).__name__)
+        must_match = False
+        if isinstance(value, nn.Module):
+            if value not in self._own and _is_settled(value):
+                return
+            source = self._sources[value] if value in self._sources else self._source_of(value, is_average)
+            if source is not None:
+                yield value, Match(name, source, is_average)
+                return
+            if warn and is_average and self._own.isdisjoint(value.modules()):
+                must_match = any(map(kind_of, value.modules()))
+        if not (isinstance(value, nn.Module) and value in self._own):
+            depth -= 1
+        found: list[tuple[nn.Module, Match]] = []
+        for key, part in _parts(value):
+            says_average = is_average or _says_average(key)
+            found += self.within(f"{name}.{key}", part, says_average, depth, warn and not must_match)
+        if must_match and not found and self._state.first_time(name):
             warnings.warn(
                 f"{name} looks like a moving average, but no part of the model has its layers, so it is not "
                 "quantized like one. Make it with copy.deepcopy in on_train_start, and leave its layers as "
@@ -89,26 +105,29 @@ class _Search:
             )
         yield from found
 
-    def _match(self, name: str, copy: nn.Module, named: bool) -> Match | None:
+    def _source_of(self, copy: nn.Module, is_average: bool) -> nn.Module | None:
         if copy in self._own:
             # Prepared with the model, it gets ranges of its own if training calls it.
-            if not (named and self._state.progress.planned and not _is_called(copy)):
+            if not is_average or not self._state.progress.planned or _is_called(copy):
                 return None
         elif not self._own.isdisjoint(copy.modules()):
             return None
         alike = [it for it in self._by_class.get(float_class(copy), ()) if it is not copy]
         weights = weights_of(copy) if alike else {}
         alike = [it for it in alike if weights and _shapes(self._weights(it)) == _shapes(weights)]
+        for part in alike:
+            if _op_names(copy) and _op_names(copy) == _op_names(part):
+                return part
         alike = [it for it in alike if _is_called(it)] or ([] if copy in self._own else alike)
         if not alike:
             return None
         distances = {it: _distance(weights, self._weights(it)) for it in alike}
         source = min(alike, key=distances.__getitem__)
-        related = (named and bool(copy._modules)) or distances[source] < _UNRELATED
-        return Match(name, copy, source, named) if related else None
+        related = (is_average and bool(copy._modules)) or distances[source] < _UNRELATED
+        return source if related else None
 
 
-def _parts(value: Any) -> Iterable[tuple[str, Any]]:
+def _parts(value: object) -> Iterable[tuple[str, object]]:
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return [(str(key), item) for key, item in islice(items, _ITEMS)]
@@ -132,22 +151,20 @@ def _is_called(module: nn.Module) -> bool:
     return any(op.multiply_adds for *_, op in tree.weight_ops(module, FakeQuantOp))
 
 
+def _op_names(module: nn.Module) -> list[str]:
+    """What `prepare` called its quantized weights. A deep copy keeps those names."""
+    return [op.name for *_, op in tree.weight_ops(module, FakeQuantOp)]
+
+
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(weight.shape) for name, weight in weights.items()}
 
 
 def _distance(copy: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> float:
-    """Between the last matrices, as a share of their norm."""
-    difference = norm = 0.0
+    """How far apart the last matrices are, as a share of their norm."""
     matrices = [name for name in source if source[name].ndim > 1]
-    for name in matrices[-_COMPARED_TENSORS:]:
-        if any(
-            map(is_sharded, (copy[name], source[name]))
-        ):  # gathering would hang if only one rank has a copy
-            continue
-        theirs, ours = (side[name].detach().flatten()[:4096].cpu().float() for side in (copy, source))
-        difference, norm = (
-            difference + float((theirs - ours).square().sum()),
-            norm + float(ours.square().sum()),
-        )
-    return (difference / norm) ** 0.5 if norm else difference
+    # Gathering would hang if only one rank has a copy.
+    names = [name for name in matrices if not is_sharded(copy[name]) and not is_sharded(source[name])]
+    theirs = sample_of([copy[name] for name in names]).cpu().float()
+    ours = sample_of([source[name] for name in names]).cpu().float()
+    return float((theirs - ours).norm()) / (float(ours.norm()) or 1)
