@@ -17,6 +17,7 @@ ORDER = [
     "lightning_internals",
     "numerics",
     "config",
+    "storage",
     "functional",
     "model",
     "training",

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.config.stored import check_version, damage_reported, spec_from_data, spec_to_data
+from qat_plugin.config.stored import damage_reported, spec_from_data, spec_to_data
 from qat_plugin.config.targets import target_of
 from qat_plugin.deploy import meta
 from qat_plugin.deploy.convert import in_runtime
@@ -36,8 +36,8 @@ from qat_plugin.model.layers.own_forward import may_be_unstored
 from qat_plugin.model.layers.window_attention import WindowAttention
 from qat_plugin.model.layout import WeightLayout
 from qat_plugin.model.tree import evaluating
+from qat_plugin.storage import upgrade
 
-VERSION = 1
 # The description of tensors with this checksum, from before they arrive until `DESCRIPTION` is replaced too.
 _PENDING = DESCRIPTION + ".{:.16}.pending"
 _HIDDEN_BY_TENSORS = (f"{TENSORS}.index.json", "pytorch_model.bin")  # transformers prefers `TENSORS` to these
@@ -78,7 +78,7 @@ def save_quantized(model: nn.Module, directory: str | os.PathLike[str]) -> None:
             raise OSError(f"{TENSORS} could not be written in {os.fspath(directory)}: {error}") from error
         with (folder / TENSORS).open("rb") as file:
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
-        text = json.dumps({"version": VERSION, "sha256": checksum, **description}).encode()
+        text = json.dumps({**description, "sha256": checksum}).encode()
         write_atomically(os.path.join(directory, _PENDING.format(checksum)), text)
     with staged_folder(directory) as folder:
         (folder / DESCRIPTION).write_bytes(text)
@@ -187,8 +187,8 @@ def _build_fitting_part(
 def _build(model: nn.Module, description: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
     result = assemble(model, _Loader(model, description, tensors).parts())
     for name, module in tree.named_modules(result).items():
-        # In older files it multiplied by its children's rounded weights, and their inputs stayed float.
-        if isinstance(module, WindowAttention) and name not in description.get("window_attention", ()):
+        # One that is not listed multiplies by its children's rounded weights, and their inputs stay float.
+        if isinstance(module, WindowAttention) and name not in description["window_attention"]:
             swap_class(module, ())
     expected = result.state_dict(keep_vars=True)
     state = {key: tensor for key, tensor in tensors.items() if not key.endswith(meta.NON_PERSISTENT)}
@@ -223,11 +223,10 @@ def _describe(model: nn.Module) -> dict[str, Any]:
         for name, attached in attachments.items()
         if attached.ops
     }
-    windows = [name for module, name in names.items() if isinstance(module, WindowAttention)]
-    caches = {name: index(it.cache.spec) for name, it in attachments.items() if it.cache}
     return {
-        **({"kv_cache": caches} if caches else {}),
-        **({"window_attention": windows} if windows else {}),
+        "version": upgrade.SAVED_MODEL_VERSION,
+        "kv_cache": {name: index(it.cache.spec) for name, it in attachments.items() if it.cache},
+        "window_attention": [name for module, name in names.items() if isinstance(module, WindowAttention)],
         "engine": next(attached.engine for attached in attachments.values() if attached.engine),
         "layers": layers,
         "outputs": {name: index(it.output.spec) for name, it in attachments.items() if it.output},
@@ -261,7 +260,7 @@ def _read(
         raise ValueError(
             f"{root}/{name} is truncated or damaged ({error}). Restore it from a copy."
         ) from error
-    check_version(description, VERSION, f"saved model in {root}")
+    description = upgrade.saved_model(description, root)
     if checksum != description.get("sha256"):
         raise ValueError(
             f"{root}/{TENSORS} is truncated, damaged or from another save: its checksum is not the one in "
@@ -312,7 +311,7 @@ class _Loader:
             self._module(name)
             qparams = self._take(name, {OutputQuantizer.BUFFER: (2,)})[OutputQuantizer.BUFFER]
             parts.outputs[name] = (self.specs[index], qparams)
-        for name, index in self.description.get("kv_cache", {}).items():
+        for name, index in self.description["kv_cache"].items():
             parts.caches[name] = self._cache(name, self.specs[index])
         return parts
 

@@ -38,11 +38,10 @@ def _part(whole: Subtree, root: str, plain: bool) -> Subtree:
         return entry if norm is None else {**entry, "norm": _name(norm, root, plain) or f"../{norm}"}
 
     described = whole.description
-    part = {key: _renamed(described[key], root, plain) for key in ("layers", "outputs", "float")}
+    part = {key: _renamed(described[key], root, plain) for key in ("layers", "outputs", "float", "kv_cache")}
     for name, entries in part["layers"].items():
         part["layers"][name] = {key: with_norm_renamed(entry) for key, entry in entries.items()}
-    part["kv_cache"] = _renamed(described.get("kv_cache", {}), root, plain)
-    part["window_attention"] = _renamed(dict.fromkeys(described.get("window_attention", ())), root, plain)
+    part["window_attention"] = _renamed(dict.fromkeys(described["window_attention"]), root, plain)
     return Subtree(root, described | part, _renamed(whole.tensors, root, plain))
 
 

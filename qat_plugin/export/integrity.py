@@ -19,7 +19,7 @@ _DECISIVE = ("engine", "layers", "outputs", "specs", "aliases")
 
 def seal(description: dict[str, Any]) -> dict[str, str]:
     """The metadata for the tensors' file: a checksum of what the description means, however it is spelled."""
-    later = [description["kv_cache"]] if "kv_cache" in description else []  # older seals must still match
+    later = [description["kv_cache"]] if description.get("kv_cache") else []  # older seals must still match
     text = json.dumps([*(description.get(key) for key in _DECISIVE), *later])
     meaning = json.dumps(json.loads(text, parse_int=float), sort_keys=True)  # some editors write 1.0 as 1
     return {_KEY: hashlib.sha256(meaning.encode()).hexdigest()}

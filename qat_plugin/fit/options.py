@@ -100,7 +100,7 @@ class Options:
 
     def _warn_of_no_effect(self, model: nn.Module) -> None:
         progress = tree.state_of(model).progress
-        if self.equalize and progress.planned and not any("equalized" in note for note in progress.notes):
+        if self.equalize and progress.planned and not progress.equalized:
             warnings.warn(
                 "equalize has no effect on a model that has its ranges already. Use it on a float one.",
                 stacklevel=2,

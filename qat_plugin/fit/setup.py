@@ -53,7 +53,7 @@ class Setup:
 
     def check(self, module: nn.Module, saved: snapshot.Snapshot) -> None:
         asked = choose(module, self.scheme, self.rules, self.target, self.cache)
-        copies = {*tree.copies(module), *saved.get("copies", ())}  # these have their sources' schemes
+        copies = {*tree.copies(module), *saved["copies"]}  # these have their sources' schemes
         asked = {name: choice for name, choice in asked.items() if copies.isdisjoint(lineage(name))}
         if added := [name for name in changes.added_layers(module) if name in asked and asked[name].scheme]:
             raise ValueError(changes.describe_added(added))

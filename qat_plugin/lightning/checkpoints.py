@@ -49,7 +49,7 @@ def load(model: nn.Module, checkpoint: Checkpoint) -> None:
     _check_weights(_by_plain_name(own), saved, getattr(model, "strict_loading", True))
     modules = tree.named_modules(model)
     parts = {modules[name]: it for name, it in snapshot.parts_in(checkpoint).items() if name in modules}
-    parts = parts or {model: checkpoint[snapshot.KEY]}
+    parts = parts or {model: snapshot.state_in(checkpoint)}
     for part, stored in parts.items():
         snapshot.restore(part, stored)
     if model in parts:

@@ -48,20 +48,21 @@ class _Hooks:
         self._warn_if_evaluated_in_float(checkpoint)
         for metadata in getattr(checkpoint.get("state_dict"), "_metadata", {}).values():
             metadata.pop(KEY, None)
+        stored = snapshot.state_in(checkpoint) if KEY in checkpoint else {}
         if phase_of(checkpoint) > Phase.FLOAT:
             if self.setup is not None:
                 with damage_reported("The checkpoint's quantizer state"):
-                    snapshot_checks.check_fits(module, checkpoint[KEY])
-                    self.setup.check(module, checkpoint[KEY])
-            snapshot.restore(module, checkpoint[KEY])
-            moved_weights.check_saved(module, checkpoint, checkpoint[KEY])
+                    snapshot_checks.check_fits(module, stored)
+                    self.setup.check(module, stored)
+            snapshot.restore(module, stored)
+            moved_weights.check_saved(module, checkpoint, stored)
         elif tree.is_prepared(module):
             snapshot.reset(module)
-        elif KEY in checkpoint and self.setup is not None:
+        elif stored and self.setup is not None:
             self.setup.prepare(module)
         if tree.is_prepared(module):
             state = tree.state_of(module)
-            state.progress.origin = snapshot.origin_in(checkpoint[KEY]) if KEY in checkpoint else None
+            state.progress.origin = snapshot.origin_in(stored) if stored else None
             state.follow_phase()
             state.saved_apart = True
 

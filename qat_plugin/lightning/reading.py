@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from qat_plugin.config.schedule import Phase
-from qat_plugin.config.stored import check_version, damage_reported
-from qat_plugin.training.snapshot import KEY, VERSION
+from qat_plugin.config.stored import damage_reported
+from qat_plugin.training.snapshot import KEY, state_in
 from qat_plugin.training.snapshot_marks import unmark
 
 Checkpoint = dict[str, Any]
@@ -54,9 +54,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 def phase_of(checkpoint: Checkpoint) -> Phase:
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         return Phase.FLOAT
-    check_version(checkpoint[KEY], VERSION, "checkpoint's quantizer state")
     with damage_reported("The checkpoint's quantizer state"):
-        return Phase[checkpoint[KEY]["phase"]]
+        return Phase[state_in(checkpoint)["phase"]]
 
 
 def _load(file: Any) -> Any:

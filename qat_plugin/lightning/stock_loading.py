@@ -26,13 +26,13 @@ def _from_checkpoint(checkpoint: Checkpoint, strict: bool | None, build: Callabl
         return build()
     weights = checkpoint.get("state_dict", {})  # the module's own hooks may keep them elsewhere
     if strict is False:  # Lightning's warning then names the marks
-        snapshot_marks.mark(weights, checkpoint[snapshot.KEY])
+        snapshot_marks.mark(weights, snapshot.state_in(checkpoint))
         return build()
     snapshot_marks.unmark(weights)
     module = build()
     if isinstance(module, nn.Module):  # and no data module
-        snapshot.restore(module, checkpoint[snapshot.KEY])
-        moved_weights.check_saved(module, checkpoint, checkpoint[snapshot.KEY])
+        snapshot.restore(module, snapshot.state_in(checkpoint))
+        moved_weights.check_saved(module, checkpoint, snapshot.state_in(checkpoint))
         start_quantizing(module)
         hooks.install(module)
     return module
@@ -44,7 +44,7 @@ def _before_restoring(trainer: Any, checkpoint: Checkpoint) -> None:
     if trainer.state.fn != "fit":
         hooks.install(trainer.lightning_module)
     elif "state_dict" in checkpoint:  # the callback's hook takes the marks out again
-        snapshot_marks.mark(checkpoint["state_dict"], checkpoint[snapshot.KEY])
+        snapshot_marks.mark(checkpoint["state_dict"], snapshot.state_in(checkpoint))
 
 
 def _is_quantized(checkpoint: Checkpoint) -> bool:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar, cast, overload
+from typing import Any, TypeVar, cast, overload
 
 from torch import nn
 
@@ -14,6 +14,7 @@ from qat_plugin.config.rules import lineage
 from qat_plugin.config.specs import Scheme
 from qat_plugin.model.state import ModelState
 from qat_plugin.model.weight_op import CacheOp, OutputPoint, WeightOp
+from qat_plugin.storage import upgrade
 
 # Children that torch.compile, checkpoint_wrapper and Fabric put between a module and its name.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", lightning_internals.FABRIC_CHILD)
@@ -42,6 +43,10 @@ class Attachment:
     float_output: bool = False  # a rule keeps its output in float, and all that only flows into it
     cache: CacheOp | None = None  # of an attention module
     moved: bool = False  # a technique has changed this module's own tensors
+    kept_float: bool = False  # it cannot be quantized, and a stored fit keeps it float even once it can
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(upgrade.choice(fields))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Attachment":
         if self.state is not None and id(self.state) not in memo:

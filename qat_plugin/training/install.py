@@ -30,6 +30,7 @@ class Choice(NamedTuple):
     excluded: bool = False
     float_output: bool = False
     cache: QuantSpec | None = None  # of an attention module
+    kept_float: bool = False  # it cannot be quantized, and a stored fit keeps it float even once it can
 
 
 def install(model: nn.Module, choices: Mapping[str, Choice], state: ModelState) -> None:
@@ -46,9 +47,13 @@ def install(model: nn.Module, choices: Mapping[str, Choice], state: ModelState) 
         if choice == Choice():
             continue
         attached = tree.attach(modules[name])
-        attached.scheme, attached.float_reason, attached.excluded, attached.float_output, cache = choice
-        if cache is not None:
-            set_cache(modules[name], FakeQuantCache(name, cache, state))
+        attached.scheme = choice.scheme
+        attached.float_reason = choice.float_reason
+        attached.excluded = choice.excluded
+        attached.float_output = choice.float_output
+        attached.kept_float = choice.kept_float
+        if choice.cache is not None:
+            set_cache(modules[name], FakeQuantCache(name, choice.cache, state))
         if choice.scheme is not None:
             _swap(name, modules[name], choice.scheme, state)
     _share_tied_quantizers(model)

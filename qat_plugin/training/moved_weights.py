@@ -46,7 +46,7 @@ def check_saved(model: nn.Module, checkpoint: Mapping[str, Any], snapshot: Mappi
     """Refuse a Lightning checkpoint that lacks a moved weight, as one of FSDP2 or an older release may."""
     if "state_dict" not in checkpoint:
         return
-    saved = {*map(tree.plain_name, checkpoint["state_dict"]), *snapshot.get("moved", ())}
+    saved = {*map(tree.plain_name, checkpoint["state_dict"]), *snapshot["moved"]}
     named = model.named_parameters(remove_duplicate=False)
     held = {id(weight) for name, weight in named if tree.plain_name(name) in saved}
     for name, tensor in _frozen_and_moved(model).items():

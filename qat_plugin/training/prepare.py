@@ -15,7 +15,7 @@ from qat_plugin.config.targets import Target, target_of
 from qat_plugin.model import tree
 from qat_plugin.model.blueprint import check_exportable
 from qat_plugin.model.joined import reason_in_group
-from qat_plugin.model.layers import kind_of
+from qat_plugin.model.layers import kind_of, wrappers
 from qat_plugin.model.layers.routers import reason_to_stay_float
 from qat_plugin.model.layout import WeightLayout
 from qat_plugin.model.state import ModelState
@@ -174,11 +174,12 @@ def _choose_for(
         return Choice(float_reason=f"rule {rule.pattern!r}" if rule else "the scheme", excluded=True)
     if kind is None:
         unknown = f"{type(module).__name__} is no known layer; register_layer declares one"
-        return Choice(float_reason=f"only its own {', '.join(matrices)}, as {unknown}")
+        is_experts = not module._parameters.keys().isdisjoint({"gate_up_proj", "up_proj"})
+        return Choice(float_reason=f"only its own {', '.join(matrices)}, as {unknown}", kept_float=is_experts)
     if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
         raise ValueError(f"The lazy layer {name!r} has no weight yet. Run one batch through the model first.")
     if obstacle := kind.obstacle(module):
-        return Choice(float_reason=obstacle)
+        return Choice(float_reason=obstacle, kept_float=wrappers.is_replaced(module))
     if scheme.weight is None and all(layout.input_axis is None for layout in kind.layouts(module)):
         return Choice(float_reason="the scheme leaves weights in float")
     target.check(scheme)

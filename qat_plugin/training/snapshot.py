@@ -11,21 +11,15 @@ from torch import Tensor, nn
 
 from qat_plugin import lightning_internals
 from qat_plugin.config.schedule import Phase, Time
-from qat_plugin.config.stored import (
-    check_version,
-    damage_reported,
-    scheme_to_data,
-    spec_from_data,
-    spec_to_data,
-)
+from qat_plugin.config.stored import damage_reported, scheme_to_data, spec_from_data, spec_to_data
 from qat_plugin.config.targets import target_of
 from qat_plugin.config.targets.base import SEVEN_BITS
-from qat_plugin.config.targets.vllm_layers import earlier_siblings
 from qat_plugin.model import sharding, tree
 from qat_plugin.model.hooks import training_only
 from qat_plugin.model.kv_cache import set_cache
 from qat_plugin.model.state import Mode, ModelState, Progress
 from qat_plugin.numerics.signed_scales import SIGNED_FLOAT16
+from qat_plugin.storage import upgrade
 from qat_plugin.training import moved_weights, snapshot_marks
 from qat_plugin.training.fake_quant_cache import FakeQuantCache
 from qat_plugin.training.fake_quant_op import FakeQuantOp
@@ -45,7 +39,6 @@ from qat_plugin.training.snapshot_checks import (
 )
 
 KEY = "qat_plugin"
-VERSION = 1
 _DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
 # Unrelated weights lie at least their own norm apart.
 _OWN_WEIGHTS = 0.5
@@ -58,6 +51,7 @@ _TENSORS = (*_QPARAMS, "range", "count", "rejected", "recent", "usual")
 
 
 def take(model: nn.Module) -> Snapshot:
+    """Return the state, with every field present. To change one, add a version to `storage/upgrade.py`."""
     state = tree.state_of(model)
     names = tree.names_of(model)
     owners: dict[Quantizer, str] = {}
@@ -72,18 +66,19 @@ def take(model: nn.Module) -> Snapshot:
         name: {**take(copy), "quantize": tree.state_of(copy).mode.quantize}
         for name, copy in tree.copies(model).items()
     }
-    moved = moved_weights.take(model)
     return {
-        **({"moved": moved} if moved else {}),
-        **({"copies": copies} if copies else {}),
-        "version": VERSION,
+        "version": upgrade.STATE_VERSION,
+        "moved": moved_weights.take(model),
+        "copies": copies,
         "engine": state.target.engine,
         "seven_bit_weights": state.target.bounds_pairs,
         "phase": state.progress.phase.name,
         "origin": state.progress.origin and list(state.progress.origin),
         "planned": state.progress.planned,
         "notes": list(state.progress.notes),
-        **({"range_notes": list(state.progress.range_notes)} if state.progress.range_notes else {}),
+        "range_notes": list(state.progress.range_notes),
+        "equalized": state.progress.equalized,
+        "compensation_due": state.progress.compensation_due,
         "observed_steps": state.progress.observed_steps,
         "float_products": dict(state.progress.float_products),
         "norms_stay_live": state.progress.norms_stay_live,
@@ -93,8 +88,9 @@ def take(model: nn.Module) -> Snapshot:
                 "scheme": scheme_to_data(it.scheme),
                 "float_reason": it.float_reason,
                 "excluded": it.excluded,
-                **({"float_output": True} if it.float_output else {}),
-                **({"kv_cache": spec_to_data(it.cache.spec)} if it.cache else {}),
+                "float_output": it.float_output,
+                "kv_cache": spec_to_data(it.cache.spec) if it.cache else None,
+                "kept_float": it.kept_float,
             }
             for name, _, it in tree.attachments(model)
             if it.scheme or it.float_reason or it.excluded or it.float_output or it.cache
@@ -106,17 +102,9 @@ def take(model: nn.Module) -> Snapshot:
                 "fused": op.activation,
                 "feeds_codes": op.feeds_codes,
                 "multiply_adds": op.multiply_adds,
-                **(
-                    {"siblings": list(op.weight_quantizer.siblings)}
-                    if isinstance(op.weight_quantizer, FusedQuantizer)
-                    else {}
-                ),
-                **({"eight_bits": True} if _has_eight_bits(op) else {}),
-                **(
-                    {"param_dtypes": {k: str(v) for k, v in op.param_dtypes.items()}}
-                    if op.param_dtypes
-                    else {}
-                ),
+                "siblings": list(getattr(op.weight_quantizer, "siblings", ())),
+                "eight_bits": _has_eight_bits(op),
+                "param_dtypes": {key: str(dtype) for key, dtype in op.param_dtypes.items()},
             }
             for name, _, op in tree.weight_ops(model, FakeQuantOp)
         },
@@ -130,7 +118,7 @@ def take(model: nn.Module) -> Snapshot:
 
 def restore(model: nn.Module, snapshot: Snapshot) -> None:
     """Give a model this state. A float one is prepared for it; a prepared one needs the same schemes."""
-    check_version(snapshot, VERSION, "quantizer state")
+    snapshot = upgrade.state(snapshot)
     with damage_reported("The quantizer state"), torch.inference_mode(False):
         choices = choices_in(snapshot)
         check_fits(model, snapshot)
@@ -143,8 +131,8 @@ def restore(model: nn.Module, snapshot: Snapshot) -> None:
             install(model, choices, ModelState(target))
             keep_in_state_dict(model)
         _restore_state(model, choices, snapshot)
-        moved_weights.restore(model, snapshot.get("moved", {}))
-        _restore_copies(model, snapshot.get("copies", {}))
+        moved_weights.restore(model, snapshot["moved"])
+        _restore_copies(model, snapshot["copies"])
 
 
 def reset(model: nn.Module) -> None:
@@ -159,6 +147,7 @@ def reset(model: nn.Module) -> None:
     install(model, choices, state)
 
 
+@damage_reported("The quantizer state")
 def origin_in(snapshot: Snapshot) -> Time | None:
     return None if snapshot["origin"] is None else Time(*snapshot["origin"])
 
@@ -175,10 +164,15 @@ def keep_in_state_dict(model: nn.Module) -> None:
         lightning_internals.extend_saving(_mark_parts)
 
 
+def state_in(checkpoint: Mapping[str, Any]) -> Snapshot:
+    """Return a checkpoint's state in today's format."""
+    return upgrade.state(checkpoint[KEY])
+
+
 def parts_in(checkpoint: Mapping[str, Any]) -> dict[str, Snapshot]:
     """The states of the submodules that were prepared by hand, in a module that no QATCallback has seen."""
     metadata = {} if KEY in checkpoint else getattr(checkpoint.get("state_dict"), "_metadata", {})
-    return {tree.plain_name(name): entry[KEY] for name, entry in metadata.items() if KEY in entry}
+    return {tree.plain_name(name): state_in(entry) for name, entry in metadata.items() if KEY in entry}
 
 
 def _mark_parts(model: nn.Module, checkpoint: dict[str, Any]) -> None:
@@ -267,9 +261,8 @@ def _on_load_state_dict(
 
 
 def _choice_of(it: tree.Attachment) -> Choice:
-    return Choice(
-        it.scheme, it.float_reason, it.excluded, it.float_output, it.cache.spec if it.cache else None
-    )
+    cache = it.cache.spec if it.cache else None
+    return Choice(it.scheme, it.float_reason, it.excluded, it.float_output, cache, it.kept_float)
 
 
 def _choose_again(model: nn.Module, choices: Mapping[str, Choice]) -> None:
@@ -312,44 +305,44 @@ def _restore_state(model: nn.Module, choices: Mapping[str, Choice], snapshot: Sn
             del tree.attach(layer).ops[op.layout.key]
             continue
         entry = snapshot["units"][name]
-        op.param_dtypes = {key: _DTYPES[dtype] for key, dtype in entry.get("param_dtypes", {}).items()}
+        op.param_dtypes = {key: _DTYPES[dtype] for key, dtype in entry["param_dtypes"].items()}
         op.norm = None if entry["norm"] is None else modules[entry["norm"]]
-        op.activation, op.feeds_codes, op.multiply_adds = (
-            entry["fused"],
-            entry["feeds_codes"],
-            entry["multiply_adds"],
-        )
+        op.activation = entry["fused"]
+        op.feeds_codes = entry["feeds_codes"]
+        op.multiply_adds = entry["multiply_adds"]
         if isinstance(fused := op.weight_quantizer, FusedQuantizer):
-            fused.siblings = tuple(entry.get("siblings") or earlier_siblings(name, fused.siblings))
+            alone = [it for it in fused.siblings if f".{name}".endswith(f".{it}")]
+            fused.siblings = tuple(entry["siblings"] or alone or fused.siblings)
         if op.weight_quantizer is not None:
             if state.target.bounds_weights(op.scheme):
                 codes = state.target.weight_codes(op.scheme, op.layout.product, op.shape)
-                op.weight_quantizer.codes = codes if entry.get("eight_bits") else SEVEN_BITS
+                op.weight_quantizer.codes = codes if entry["eight_bits"] else SEVEN_BITS
             _load_quantizer(op.weight_quantizer, snapshot["quantizers"][f"{name}:weight"], op.scale_shape)
         if op.input is not None and op.layout.input_axis is not None:
             op.input = point(f"{name}:input", op.layout.input_axis, op.shape[1] * op.layout.groups)
     for name, _, attached in tree.attachments(model):
         if isinstance(cache := attached.cache, FakeQuantCache):
-            roles = (
-                ("keys", "values", "queries")
-                if f"{name}:queries" in snapshot["sites"]
-                else ("keys", "values")
-            )
+            roles = ["keys", "values"]
+            if f"{name}:queries" in snapshot["sites"]:
+                roles.append("queries")
             cache.points = {role: point(f"{name}:{role}", -1) for role in roles}
             set_cache(modules[name], cache)
     for name in snapshot["sites"]:
         if name.endswith(":output"):
             set_output(modules[name.removesuffix(":output")], point(name))
-    state.progress.planned, state.progress.observed_steps = snapshot["planned"], snapshot["observed_steps"]
-    state.progress.phase, state.progress.origin = Phase[snapshot["phase"]], origin_in(snapshot)
-    state.progress.float_products = dict(snapshot["float_products"])
-    state.progress.norms_stay_live = bool(snapshot.get("norms_stay_live"))
-    state.progress.batch_statistics = dict(snapshot.get("batch_statistics", {})) or None
-    state.progress.notes, state.progress.range_notes = (
-        list(snapshot["notes"]),
-        tuple(snapshot.get("range_notes", ())),
-    )
+    _restore_progress(state.progress, snapshot)
     state.generation += 1
+
+
+def _restore_progress(progress: Progress, snapshot: Snapshot) -> None:
+    for key in ("planned", "observed_steps", "norms_stay_live", "equalized", "compensation_due"):
+        setattr(progress, key, snapshot[key])
+    progress.phase = Phase[snapshot["phase"]]
+    progress.origin = origin_in(snapshot)
+    progress.float_products = dict(snapshot["float_products"])
+    progress.batch_statistics = dict(snapshot["batch_statistics"]) or None
+    progress.notes = list(snapshot["notes"])
+    progress.range_notes = tuple(snapshot["range_notes"])
 
 
 def _restore_copies(model: nn.Module, states: Mapping[str, Snapshot]) -> None:
@@ -363,7 +356,7 @@ def _restore_copies(model: nn.Module, states: Mapping[str, Snapshot]) -> None:
 
 
 def _has_eight_bits(op: FakeQuantOp) -> bool:
-    """A state that does not say so had every bounded weight within 7 bits, and keeps that."""
+    """Whether a bounded weight is held by pairs, and not within 7 bits."""
     quantizer = op.weight_quantizer
     return (
         op.state.target.bounds_weights(op.scheme) and quantizer is not None and quantizer.codes != SEVEN_BITS
@@ -378,12 +371,12 @@ def _quantizer_to_data(quantizer: Quantizer) -> dict[str, Any]:
         "observes": is_activation and quantizer.source in (ScaleSource.OBSERVED, ScaleSource.LEARNED),
         "settled": quantizer.pinned and not is_activation,
         "window": getattr(quantizer, "window", 1),
-        **{key: value.detach().to("cpu", copy=True) for key, value in tensors.items() if value is not None},
+        **{key: None if it is None else it.detach().to("cpu", copy=True) for key, it in tensors.items()},
     }
 
 
 def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tuple[int, ...]) -> None:
-    scale: Tensor | None = data.get("scale")
+    scale: Tensor | None = data["scale"]
     if scale is not None and quantizer.spec.scale_format == SIGNED_FLOAT16:
         scale = scale.abs()
     if scale is not None and (scale.shape != scale_shape or not (scale.isfinite() & (scale > 0)).all()):
@@ -395,12 +388,12 @@ def _load_quantizer(quantizer: Quantizer, data: dict[str, Any], scale_shape: tup
     shapes |= dict.fromkeys(("scale_moments", "zero_point_moments"), (3, math.prod(scale_shape)))
     shapes |= {"recent": (RECENT_STEPS, 2, *scale_shape), "usual": ()}
     for key, shape in shapes.items():
-        if key in data and data[key].shape != shape:
+        if data[key] is not None and data[key].shape != shape:
             raise ValueError(f"The saved {key} of {quantizer.name} is damaged. Restore the file from a copy.")
     for key in _TENSORS:
         if hasattr(quantizer, key):
-            setattr(quantizer, key, data[key].to(quantizer.error, copy=True) if key in data else None)
-    is_activation = isinstance(quantizer, ActivationQuantizer)
-    quantizer.pinned = not data["observes"] if is_activation else data.get("settled", False)
+            setattr(quantizer, key, None if data[key] is None else data[key].to(quantizer.error, copy=True))
+    quantizer.pinned = data["settled"]
     if isinstance(quantizer, ActivationQuantizer):
-        quantizer.window = min(max(int(data.get("window", 1)), 1), RECENT_STEPS)
+        quantizer.pinned = not data["observes"]
+        quantizer.window = min(max(int(data["window"]), 1), RECENT_STEPS)

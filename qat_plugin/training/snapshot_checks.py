@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.presets import EARLIER
 from qat_plugin.config.specs import Scheme
-from qat_plugin.config.stored import scheme_from_data, spec_from_data
+from qat_plugin.config.stored import damage_reported, scheme_from_data, spec_from_data
 from qat_plugin.config.targets.tensorrt import SLOW_FP8
 from qat_plugin.config.targets.vllm import chose_otherwise
 from qat_plugin.model import tree
@@ -19,8 +19,6 @@ from qat_plugin.model.sharding import is_sharded
 from qat_plugin.training.install import Choice
 
 Snapshot = dict[str, Any]
-_UNKNOWN_EXPERTS = ("only its own 'gate_up_proj'", "only its own 'up_proj'")
-_WRAPPED = ("its forward was replaced on the instance", "these experts have a forward of their own")
 
 
 def check_fits(model: nn.Module, snapshot: Snapshot) -> None:
@@ -119,9 +117,7 @@ def planned_earlier(stored: Mapping[str, Choice], asked: Mapping[str, Choice]) -
         for name, now in asked.items()
         if (was := stored.get(name))
         and (
-            (now.scheme and (was.float_reason or "").startswith(_UNKNOWN_EXPERTS))
-            or (now.scheme and was.float_reason in _WRAPPED)
-            or (now.scheme and (was.float_reason or "").startswith("only plain LoRA"))
+            (now.scheme and was.kept_float)
             or (was.scheme and now.float_reason in (ROUTER, SLOW_FP8))
             or (was.scheme and chose_otherwise(was.scheme, now.scheme, now.float_reason))
             or (now.scheme in EARLIER and was.scheme == EARLIER[now.scheme])
@@ -129,14 +125,16 @@ def planned_earlier(stored: Mapping[str, Choice], asked: Mapping[str, Choice]) -
     ]
 
 
+@damage_reported("The quantizer state")
 def choices_in(snapshot: Snapshot) -> dict[str, Choice]:
     return {
         name: Choice(
             scheme_from_data(entry["scheme"]),
             entry["float_reason"],
             entry["excluded"],
-            entry.get("float_output", False),
-            spec_from_data(entry.get("kv_cache")),
+            entry["float_output"],
+            spec_from_data(entry["kv_cache"]),
+            entry["kept_float"],
         )
         for name, entry in snapshot["modules"].items()
     }

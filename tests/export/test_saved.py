@@ -56,7 +56,7 @@ def test_a_truncated_or_missing_file_is_named(saved, tmp_path, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda it: it.update(version=2), "version 2.*Upgrade"),
+        (lambda it: it.update(version=3), "version 3.*Upgrade"),
         (lambda it: it.pop("layers"), "damaged"),
         (lambda it: it.update(engine="os.system"), "Unknown engine"),
         (lambda it: it["specs"][0].update(format="int8"), "codes"),

@@ -191,7 +191,7 @@ def test_the_plan_names_each_layers_bound():
 def test_a_state_from_before_pairs_keeps_its_seven_bits(prepared):
     float_net = Net()
     new = snapshot.take(source := calibrate(prepare(copy.deepcopy(float_net)), [images()]))
-    old = copy.deepcopy(new)
+    old = copy.deepcopy(new) | {"version": 1}
     for entry in old["units"].values():
         del entry["eight_bits"]
     net = prepare(float_net) if prepared else float_net
@@ -199,7 +199,9 @@ def test_a_state_from_before_pairs_keeps_its_seven_bits(prepared):
     for name, found in codes_of(net).items():
         rows = net.get_submodule(name).weight.flatten(1)
         assert torch.equal(found.flatten(1), (rows / (rows.abs().amax(1, True) / 63)).round().int())
-    assert snapshot.take(net)["units"] == old["units"]
+    assert snapshot.take(net)["units"] == {
+        name: it | {"eight_bits": False} for name, it in old["units"].items()
+    }
     assert "w8a8 on auto: weights stay within ±63, unless" in describe_plan(net)
     snapshot.restore(net, new)
     torch.testing.assert_close(codes_of(net), codes_of(source))
@@ -208,6 +210,7 @@ def test_a_state_from_before_pairs_keeps_its_seven_bits(prepared):
 def test_a_fit_that_resumes_from_seven_bits_keeps_them(tmp_path):
     fit(tmp_path, None, ModelCheckpoint(tmp_path, "old"), qat=QATCallback(schedule=LIVE), max_epochs=1)
     checkpoint = torch.load(path := tmp_path / "old.ckpt")
+    checkpoint["qat_plugin"]["version"] = 1
     for entry in checkpoint["qat_plugin"]["units"].values():
         del entry["eight_bits"]
     torch.save(checkpoint, path)

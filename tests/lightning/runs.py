@@ -42,7 +42,7 @@ def flat(nested):
 
 def scales(model):
     quantizers = snapshot.take(model)["quantizers"]
-    return {name: quantizer["scale"] for name, quantizer in quantizers.items() if "scale" in quantizer}
+    return {name: it["scale"] for name, it in quantizers.items() if it["scale"] is not None}
 
 
 def differences(a, b):

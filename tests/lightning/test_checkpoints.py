@@ -91,7 +91,7 @@ def test_resuming_mid_epoch_restores_the_state_and_the_phase(tmp_path, step):
 @pytest.mark.parametrize("name", ["epoch=3.ckpt", "weights.ckpt"])
 def test_full_and_weights_only_checkpoints_open_as_float_and_as_quantized(trained, name):
     model, folder = trained
-    assert torch.load(folder / name, weights_only=True)["qat_plugin"]["version"] == 1
+    assert torch.load(folder / name, weights_only=True)["qat_plugin"]["version"] == 2
     stock = Classifier.load_from_checkpoint(folder / name, strict=False, weights_only=True)
     assert type(stock.net.stem) is torch.nn.Conv2d
     assert not differences(stock.state_dict(), model.state_dict())
@@ -237,7 +237,7 @@ def test_checkpoints_and_results_go_through_fsspec(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda ours: ours.update(version=2), "format version 2.*reads up to 1"),
+        (lambda ours: ours.update(version=3), "format version 3.*reads up to 2"),
         (lambda ours: ours.pop("sites"), "damaged.*sites"),
         (lambda ours: ours["quantizers"]["net.stem:input"]["scale"].neg_(), r"scale of net\.stem:input"),
         (lambda ours: ours["quantizers"]["net.stem:input"].update(range=torch.ones(5)), r"net\.stem:input"),

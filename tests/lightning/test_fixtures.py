@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from qat_plugin import load_checkpoint, load_quantized
+from qat_plugin.storage import upgrade
 from tests.fixtures.make_v1 import FOLDER, Module, fit
 from tests.lightning.runs import flat, outputs, phase
 from tests.models import sqnr
@@ -33,16 +34,14 @@ def keys_of(data):
     return set(flat(data))
 
 
-def test_a_fit_writes_the_keys_of_version_1(tmp_path):
+def test_a_fit_writes_the_keys_that_version_1_is_upgraded_to(tmp_path):
     fit(tmp_path, checkpoints := ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
     now, then = (
         torch.load(path) for path in (f"{checkpoints.dirpath}/epoch=0.ckpt", FOLDER / "checkpoint.ckpt")
     )
     assert keys_of(then["qat_plugin"]) <= keys_of(now["qat_plugin"])
-    added = keys_of(now["qat_plugin"]) - keys_of(then["qat_plugin"])
-    # The plan's notes are a list of any length.
-    optional = {"settled", "window", "recent", "norms_stay_live"}
-    assert {key.rpartition("/")[2] for key in added if "notes" not in key} <= optional
+    added = keys_of(now["qat_plugin"]) - keys_of(upgrade.state(then["qat_plugin"]))
+    assert not [key for key in added if "notes" not in key]  # the plan's notes are a list of any length
 
     now, then = (json.loads((folder / "model.json").read_text()) for folder in (tmp_path, FOLDER))
     assert keys_of(now) == keys_of(then) and now["specs"] == then["specs"]

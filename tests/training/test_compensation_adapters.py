@@ -112,6 +112,7 @@ def test_a_checkpoint_with_the_adapter_alone_resumes_and_loads_as_the_trained_mo
 
     older = torch.load(path)
     del older["qat_plugin"]["moved"]
+    older["qat_plugin"]["version"] = 1
     torch.save(older, path)
     for use in (lambda: run(5, ckpt_path=path), lambda: load_checkpoint(AdapterOnly(), path)):
         with pytest.raises(ValueError, match="changed the frozen weight.*checkpoint lacks it"):

@@ -20,7 +20,7 @@ from qat_plugin import (
     prepare,
     save_quantized,
 )
-from qat_plugin.config.targets import TARGETS, target_of, vllm_layers
+from qat_plugin.config.targets import TARGETS, target_of
 from qat_plugin.model import tree
 from qat_plugin.report.summary import coverage
 from qat_plugin.training import snapshot
@@ -135,9 +135,11 @@ def test_joined_layers_share_a_scale_and_a_scheme(joined, apart):
 @pytest.mark.parametrize("rules", [[], [Rule(OLMO[-1], "w4")]])
 def test_a_stored_fit_keeps_the_groups_that_it_had(rules, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], fused=vllm_layers._FIRST_FUSED))
+        earlier.setitem(
+            TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], fused=(("q_proj", "k_proj", "v_proj"),))
+        )
         stored = prepare(block(*OLMO), FP8, rules=rules, engine="vllm")
-    state = snapshot.take(stored)
+    state = snapshot.take(stored) | {"version": 1}
     for unit in state["units"].values():
         unit.pop("siblings", None)
     for _ in range(2):

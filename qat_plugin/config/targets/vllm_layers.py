@@ -1,23 +1,13 @@
 """The layers that vLLM joins, or loads in float only, by their places in a transformers model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from qat_plugin.config.rules import lineage
 
-_FIRST_FUSED = (  # a stored fit that does not name a layer's siblings had these
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
 FUSED = (
     # OLMo's hybrid
     ("linear_attn.q_proj", "linear_attn.k_proj", "linear_attn.v_proj", "linear_attn.g_proj"),
@@ -32,7 +22,13 @@ FUSED = (
         "self_attn.gate_proj",
         "r_proj",
     ),
-    *_FIRST_FUSED[1:],
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
     ("wk", "weights_proj"),  # DeepSeek V3.2's indexer
     ("q_a_proj", "kv_proj"),  # DeepSeek V4's attention
     ("kv_proj", "gate_proj"),  # and its compressors
@@ -49,13 +45,6 @@ NARROW_EXPERTS = "vLLM needs the inputs of these experts in whole groups of 32"
 TIED_HEAD = "a loader ties it to the float embedding"
 # A stored fit that quantized such a layer goes on with it.
 LATER_REASONS = (UNDER_ADAPTER, JOINED_TO_ADAPTER, IN_INDEXER, BESIDE_BATCHNORM, NARROW_EXPERTS, TIED_HEAD)
-
-
-def earlier_siblings(name: str, siblings: Sequence[str]) -> list[str]:
-    """Those of a layer's group that an earlier release joined it with. It is among them itself."""
-    own = next(it for it in siblings if f".{name}".endswith(f".{it}"))
-    group = next((it for it in _FIRST_FUSED if own in it), (own,))
-    return [it for it in siblings if it in group]
 
 
 def reason_by_neighbours(name: str, modules: Mapping[str, nn.Module]) -> str | None:

@@ -16,7 +16,6 @@ from qat_plugin.training.technique import Technique
 from qat_plugin.training.techniques.compensation import Compensation
 
 _WIDEST = 2**14  # inputs of one output, whose moments then take 1 GB
-# Checkpoints hold it, so a fit that resumes before the start knows whether it was begun with this default.
 _ANNOUNCED = (
     "By default, rounding is compensated when fake quantization starts; compensate=False turns that off."
 )
@@ -24,7 +23,7 @@ _ANNOUNCED = (
 
 def by_default(model: nn.Module, host: Host, timeline: Timeline) -> Technique | None:
     progress = tree.state_of(model).progress
-    due = progress.phase < Phase.FAKE_QUANT and (not progress.planned or _ANNOUNCED in progress.notes)
+    due = progress.phase < Phase.FAKE_QUANT and (not progress.planned or progress.compensation_due)
     if not due or not any(_gains(op) for *_, op in tree.weight_ops(model, FakeQuantOp)):
         return None
     # Such a start often falls on a checkpoint, which should keep the weights that were trained in float.
@@ -55,6 +54,7 @@ class _DefaultCompensation(Compensation):
         self._trained: set[Tensor] = set()  # the parameters of the optimizers seen so far
 
     def on_plan(self, records: Sequence[Record], rerun: Callable[[], object]) -> None:
+        self._state.progress.compensation_due = True
         self._state.progress.notes.append(_ANNOUNCED)
 
     def on_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -64,6 +64,7 @@ class _DefaultCompensation(Compensation):
     def on_start(self) -> None:
         sharding.reshard(self._model)
         progress, parameters = self._state.progress, list(self._model.parameters())
+        progress.compensation_due = False
         progress.notes = [note for note in progress.notes if note != _ANNOUNCED]
         # All ranks must agree, though a GradScaler may have kept one from stepping.
         places = self._host.gather([place for place, it in enumerate(parameters) if it in self._trained])

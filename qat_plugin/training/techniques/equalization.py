@@ -51,7 +51,9 @@ class Equalization(Technique):
 
     def on_plan(self, records: Sequence[Record], rerun: Callable[[], object]) -> None:
         model = self._model
-        tree.state_of(model).progress.notes += equalize(model, records, rerun, self._host.reduce_max)
+        progress = tree.state_of(model).progress
+        progress.notes += equalize(model, records, rerun, self._host.reduce_max)
+        progress.equalized = True
         Ranges(model).discard()  # those of the weights before
         with aside(model, observe=True, quantize=False):
             rerun()
