@@ -15,20 +15,13 @@ from qat_plugin.extras import require
 from qat_plugin.model import tree
 
 
-class _Outcome(NamedTuple):
+class OnnxCheck(NamedTuple):
+    """How an exported graph ran on the example input."""
+
     opset: int
     runtime: str  # "onnxruntime" or "onnx.reference"
     sqnr_db: float  # of the output that agrees least with the PyTorch model's, or of a channel that is lost
-
-
-class OnnxCheck(_Outcome):
-    """How an exported graph ran on the example input. It unpacks as `opset, runtime, sqnr_db`."""
-
-    # The modules whose products onnxruntime computes in float. None if it did not optimize the graph.
-    float_layers: tuple[str, ...] | None = None
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, float_layers={self.float_layers})"
+    float_layers: tuple[str, ...] | None  # those that onnxruntime computes in float, if it optimized the file
 
 
 def export_onnx(
@@ -89,12 +82,12 @@ def export_onnx(
         if graph.for_tensorrt and not keep_float32:
             in_half = half_file.rewrite_in_half(graph, file, reference)
             decibels = decibels if in_half is None else in_half
-        check = OnnxCheck(graph.model.opset_imports[""], runtime, decibels)
+        float_layers = None
         if runtime == "onnxruntime" and not graph.for_tensorrt:
             in_float = running.float_products(graph, file)
-            check.float_layers = coverage.float_layers(copy, graph.program, in_float)
+            float_layers = coverage.float_layers(copy, graph.program, in_float)
             coverage.warn_of(in_float, target)  # before the file is replaced, since it may be set to raise
-    return check
+    return OnnxCheck(graph.model.opset_imports[""], runtime, decibels, float_layers)
 
 
 def _target_of(model: nn.Module) -> Target:
