@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from qat_plugin.config.qparams import Dynamic
 from qat_plugin.config.specs import QuantSpec, Scheme
@@ -157,8 +156,7 @@ def _signed(codes: Tensor, fmt: Format) -> Tensor:
 
 
 def _words(codes: Tensor, fmt: Format) -> Tensor:
-    """Each row as int32s: codes counted from the lowest, the first one in the lowest bits."""
-    height, width = codes.shape
-    fields = F.pad((codes.cpu().short() - int(fmt.min)).to(torch.uint8), (0, -width % 32))
-    words = pack(fields, get_format(f"uint{fmt.bits}")).view(torch.int32).view(height, -1)
-    return words[:, : (width * fmt.bits + 31) // 32]
+    """Pack each row into int32s."""
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+    return pack_to_int32(_signed(codes.cpu(), fmt), fmt.bits)
