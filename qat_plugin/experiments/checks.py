@@ -105,6 +105,8 @@ def _faults(config: DictConfig) -> Iterator[str]:
         yield from _strangers(f"rules.{index}", rule, _names(RuleConfig))
         yield from _scheme_faults(f"rules.{index}.scheme", rule["scheme"])
     yield from _distill_faults(plain["distill"])
+    if str(plain["export"]).lower() not in ("true", "false", "onnx"):
+        yield f"export is {plain['export']!r}; give true for the engine's own file, onnx, or false."
     if not (plain["checkpoint_minutes"] or 0) >= 0:
         yield f"checkpoint_minutes is {plain['checkpoint_minutes']}; give 0 or more, or null for none."
     if (logger := plain["logger"]) is not None:

@@ -113,7 +113,7 @@ def _check(config: DictConfig, launch: Any) -> None:
 
 
 def _inherit_added_keys(config: DictConfig, earlier: Path) -> None:
-    """A recipe cannot bring the top-level keys that a command line added for interpolations to read."""
+    """Copy the stored top-level keys that the schema lacks, which a recipe cannot bring."""
     saved: Any = OmegaConf.to_container(read_config(earlier))
     with open_dict(config):
         for key in saved.keys() - config.keys() - set(CONFIG_KEYS):
@@ -156,12 +156,13 @@ def _with_saved_run(arguments: list[str]) -> list[str]:
 
 def _with_default_recipe(arguments: list[str]) -> list[str]:
     """The default recipe's two bits suit its digits only. Another runtime, model or data set gets eight."""
-    keys = [it.lstrip("+~").partition("=")[0] for it in arguments]
-    others = ("engine", "onnx", "model", "data", "model._target_", "model.net._target_", "data._target_")
-    index = next((index for index, key in enumerate(keys) if key in others), None)
-    if index is None or "recipe" in keys:
-        return arguments
-    return [*arguments[:index], "recipe=digits", *arguments[index:]]
+    settings = [it.lstrip("+~") for it in arguments]
+    keys = [it.partition("=")[0] for it in settings]
+    others = ("engine", "model", "data", "model._target_", "model.net._target_", "data._target_")
+    for index, key in enumerate(keys):
+        if "recipe" not in keys and (key in others or settings[index].lower() == "export=onnx"):
+            return [*arguments[:index], "recipe=digits", *arguments[index:]]
+    return arguments
 
 
 def _hush_lightning() -> None:

@@ -83,9 +83,7 @@ class Config:
     trainer: Any = MISSING
     logger: Any = None
     checkpoint_minutes: float | None = 10
-    export: bool = False
-    onnx: bool = False
-    seven_bit_weights: bool = False  # as runs had them before pairs were bounded
+    export: Any = False  # true for the engine's own file, or onnx
     repeat: str | None = None
     resume: str | None = None
 

@@ -177,7 +177,7 @@ def exporter_for(engine: str) -> Exporter:
         choices = ", ".join(f"engine={name} for {it.file}" for name, it in EXPORTERS.items())
         raise ValueError(
             f"The engine {engine!r} runs in PyTorch, so export=true has no file to write; every run saves "
-            f"that model in quantized/. Leave export out, or add {choices}."
+            f"that model in quantized/. Leave export out, use export=onnx, or add {choices}."
         )
     for package in kind.packages:
         require(package, extra=kind.extra)

@@ -22,8 +22,7 @@ _RUNNING = (
 )
 # These may always change.
 _FREE = (
-    *("resume", "repeat", "export", "onnx", "dirpath"),
-    *("verify", "convert_from", "logger", "checkpoint_minutes"),
+    *("resume", "repeat", "export", "dirpath", "verify", "convert_from", "logger", "checkpoint_minutes"),
     *(f"data.{key}" for key in ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")),
     *(f"{stage}trainer.{key}" for stage in ("", "pretrain.") for key in (*_MEASURING, *_RUNNING)),
 )
@@ -77,7 +76,8 @@ def _changes(config: DictConfig, stored: Stored, before: dict[str, Any]) -> dict
     return {
         key: f"{key} from {before.get(key)!r} to {after.get(key)!r}"
         for key in before | after
-        if _within(key, *CONFIG_KEYS) and before.get(key) not in (after.get(key), resolved.get(key))
+        if _within(key, *CONFIG_KEYS, "seven_bit_weights")
+        and before.get(key) not in (after.get(key), resolved.get(key))
     }
 
 

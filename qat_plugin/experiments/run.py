@@ -168,4 +168,4 @@ def _take_up(settled: Settled, folder: Path, results: Results) -> _Record:
 
 def _prepared(config: DictConfig, weights: Weights | None) -> LightningModule:
     model = prepare(stages.build_model(config, weights), **quantization(config))
-    return within_seven_bits(model) if config.seven_bit_weights else model
+    return within_seven_bits(model) if config.get("seven_bit_weights") else model

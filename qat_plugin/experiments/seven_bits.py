@@ -1,4 +1,7 @@
-"""The bound on 8-bit weights that runs had before pairs were bounded."""
+"""The bound on 8-bit weights that runs had before pairs were bounded.
+
+Such a run's config has `seven_bit_weights: true`, and hands it on to its repeats. A new run has no such key.
+"""
 
 from typing import TypeVar
 

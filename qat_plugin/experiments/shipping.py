@@ -1,4 +1,4 @@
-"""The files that `export=true` and `onnx=true` ask for: a trial before training, and the row `exported`."""
+"""The files that `export` asks for: a trial before training, and the row `exported`."""
 
 import tempfile
 import warnings
@@ -14,7 +14,7 @@ from torch import nn
 from qat_plugin import calibrate, export_onnx
 from qat_plugin.experiments import measure, stages
 from qat_plugin.experiments.bench import Bench, uncallable
-from qat_plugin.experiments.exporters import Exporter, exporter_for
+from qat_plugin.experiments.exporters import exporter_for
 from qat_plugin.experiments.measure import Unmeasurable
 from qat_plugin.experiments.results import Measurement
 from qat_plugin.experiments.weights import Weights
@@ -31,9 +31,10 @@ class Shipment:
 
     def __init__(self, config: DictConfig) -> None:
         self._config = config
-        self._exporter: Exporter | None = exporter_for(config.engine) if config.export else None
-        self._plain_onnx = config.onnx and not (self._exporter and self._exporter.file == _ONNX)
-        if config.onnx:
+        export = str(config.export).lower()
+        self._exporter = exporter_for(config.engine) if export == "true" else None
+        self._plain_onnx = export == "onnx"  # of any engine, for the first batch's shapes, and with no row
+        if self._plain_onnx:
             require("onnxscript", extra="onnx")
 
     def rehearse(self, prepared: LightningModule, bench: Bench) -> None:
@@ -41,28 +42,29 @@ class Shipment:
         exporter = self._exporter
         if exporter is None and not self._plain_onnx:
             return
-        if (inputs := bench.calibration) is None:
-            if exporter is None or exporter.traces_forward or self._plain_onnx:
-                key = "onnx" if self._plain_onnx else "export"
+        inputs = bench.calibration
+        if inputs is None:
+            if exporter is None or exporter.traces_forward:
                 raise ValueError(
                     f"{uncallable(prepared)}, so it cannot be exported. Give it such a forward, or use "
-                    f"{key}=false."
+                    "export=false."
                 )
             net = only_transformer(prepared)  # which is all that such a file holds
-            vars(prepared)["forward"], inputs = net.forward, [net.dummy_inputs]
+            vars(prepared)["forward"] = net.forward
+            inputs = [net.dummy_inputs]
         with warnings.catch_warnings(action="ignore"):  # they would be of a model that nobody gets
             calibrate(prepared, inputs)
-        if self._plain_onnx:
-            with _trial(_ONNX, "onnx") as path:
+        if exporter is None:
+            with _trial(_ONNX) as path:
                 _write_plain_onnx(prepared, path, bench)
-        if exporter is not None:
-            exporter.find_tokenizer(bench.data, prepared)
-            with _trial(exporter.file, "export") as path:
-                if exporter.traces_forward:
-                    self.float_row(stages.build_model(self._config), bench._replace(limits=_TRIAL_LIMITS), 1)
-                exporter.rehearse(prepared, path)
-            if obstacle := exporter.obstacle():
-                warnings.warn(f"{exporter.file} will be written but not run, as {obstacle}.", stacklevel=2)
+            return
+        exporter.find_tokenizer(bench.data, prepared)
+        with _trial(exporter.file) as path:
+            if exporter.traces_forward:
+                self.float_row(stages.build_model(self._config), bench._replace(limits=_TRIAL_LIMITS), 1)
+            exporter.rehearse(prepared, path)
+        if obstacle := exporter.obstacle():
+            warnings.warn(f"{exporter.file} will be written but not run, as {obstacle}.", stacklevel=2)
 
     def float_row(self, model: LightningModule, bench: Bench, size: int) -> Measurement:
         """Measure the float model. Its calls are those that the file must take."""
@@ -90,7 +92,8 @@ class Shipment:
         if obstacle := exporter.obstacle():
             notes = [f"{path.name} was written but not run, as {obstacle}."]
             return {"exported": row | {"runtime": None, "notes": notes}}
-        notes, model = [f"{path.name} ran in {exporter.runtime}."], stages.build_model(self._config, weights)
+        notes = [f"{path.name} ran in {exporter.runtime}."]
+        model = stages.build_model(self._config, weights)
         modules = tree.named_modules(model)
         for name, _, attached in tree.attachments(trained):
             if attached.ops and name in modules:
@@ -111,12 +114,12 @@ def _write_plain_onnx(model: LightningModule, path: Path, bench: Bench) -> None:
 
 
 @contextmanager
-def _trial(file: str, key: str) -> Iterator[Path]:
+def _trial(file: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         try:
             yield Path(scratch, file)
         except Exception as error:  # tracers and converters raise many kinds
-            raise ValueError(f"{key}=true cannot write {file}, so nothing was trained. {error}") from error
+            raise ValueError(f"export cannot write {file}, so nothing was trained. {error}") from error
 
 
 @contextmanager

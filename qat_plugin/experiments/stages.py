@@ -85,7 +85,7 @@ def given_weights(config: DictConfig, folder: Path) -> Weights | None:
 def fine_tune(config: DictConfig, folder: Path, weights: Weights, qat: QATCallback) -> LightningModule:
     """Return the fake-quantized model. `qat` holds the integer one."""
     callbacks: list[Callback] = [qat, LateStart(checkpoint_path(folder, "qat"))]
-    if config.seven_bit_weights:
+    if config.get("seven_bit_weights"):
         callbacks.append(SevenBits())
     if config.resume:
         callbacks.append(StaysFinished(is_finished(folder)))

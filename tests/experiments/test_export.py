@@ -71,7 +71,7 @@ def test_the_row_is_what_the_runtime_gives_on_every_image(qat_train, results, ca
 def test_a_finished_run_exports_when_it_is_resumed(qat_train, project, results):
     folder = qat_train(*project, "engine=tensorrt", "scheme=w8a8")
     with pytest.warns(UserWarning, match="will be written but not run"):
-        qat_train(*project[:2], f"resume={folder.name}", "export=true", "onnx=true")
+        qat_train(*project[:2], f"resume={folder.name}", "export=true")
     row = results(folder)["models"]["exported"]
     assert (row["metrics"], row["latency_ms"], row["runtime"]) == ({}, None, None)
     assert "not run" in row["notes"][0] and "TensorRT" in row["notes"][0]
@@ -184,7 +184,7 @@ def test_a_missing_extra_is_refused(qat_train, project, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "arguments", ["onnx=true", pytest.param("engine=executorch export=true", marks=EXECUTORCH)]
+    "arguments", ["export=onnx", pytest.param("engine=executorch export=true", marks=EXECUTORCH)]
 )
 def test_a_forward_that_cannot_be_traced_is_refused(qat_train, project, tmp_path, arguments):
     edit_module(tmp_path, "self.layers(points)", "self.layers(points if points.sum() > 0 else -points)")

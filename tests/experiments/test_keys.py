@@ -104,7 +104,7 @@ def test_every_option_of_the_callback_and_of_a_rule_is_a_key(start):
 
 
 @pytest.mark.parametrize(
-    ("argument", "scheme"), [("seed=1", "w2a2"), ("engine=tensorrt", "w8a8"), ("onnx=true", "w8a8")]
+    ("argument", "scheme"), [("seed=1", "w2a2"), ("engine=tensorrt", "w8a8"), ("export=onnx", "w8a8")]
 )
 def test_the_default_recipe_has_eight_bits_for_a_runtime(qat_train, argument, scheme):
     with patch.object(cli, "run", return_value=None) as run:
@@ -149,8 +149,37 @@ def test_keys_after_an_old_folder_replace_its_settings(start):
     old = f"repeat={Path(__file__).parents[1] / 'fixtures' / 'v1_run'}"
     kept = start(old)
     assert (kept.scheme.weight.format, kept.seven_bit_weights, kept.compensate) == ("int2", True, False)
-    changed = start(old, "scheme=w2a2", "seven_bit_weights=false")
+    changed = start(old, "scheme=w2a2", "+seven_bit_weights=false")
     assert (changed.scheme, changed.seven_bit_weights) == ("w2a2", False)
+
+
+@pytest.mark.parametrize(
+    ("keys", "export", "seven_bits"),
+    [
+        ({"onnx": False, "seven_bit_weights": False}, False, None),
+        ({"onnx": True, "seven_bit_weights": True}, "onnx", True),
+        ({"onnx": True, "export": True, "engine": "onnxruntime"}, True, None),
+    ],
+)
+def test_keys_that_only_stored_runs_have_keep_their_meaning(start, tmp_path, keys, export, seven_bits):
+    OmegaConf.save(OmegaConf.to_container(start()) | keys, tmp_path / "config.yaml")
+    (tmp_path / "results.json").write_text(json.dumps({"version": 2}))
+    again = start("repeat=.")
+    assert (again.export, again.get("seven_bit_weights")) == (export, seven_bits)
+    assert "onnx" not in again
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("+onnx=true", "Unknown key 'onnx'"),
+        ("+seven_bit_weights=true", "Unknown key 'seven_bit_weights'"),
+        ("export=gguf", "export is 'gguf'; give true"),
+    ],
+)
+def test_a_new_run_refuses_those_keys_and_an_unknown_export(start, argument, message):
+    with pytest.raises(ValueError, match=message):
+        start(argument)
 
 
 def test_options_reach_the_model_the_table_and_a_repeat(qat_train, project, results, start, tmp_path):

@@ -97,6 +97,7 @@ def test_the_second_releases_runs_repeat_and_resume_alike(qat_train, steps, tmp_
     assert [step for step, _ in steps] == [11, 12, 13, 14, 15]
     assert steps == unbroken[-5:]
     stored = OmegaConf.load(SECOND / "finished" / "config.yaml")
+    del stored.onnx, stored.seven_bit_weights  # both are false, and no longer keys
     stored.trainer.merge_with({"enable_progress_bar": False, "accelerator": "cpu"})
     for folder in (again, tmp_path / "interrupted"):
         assert results(folder)["status"] == "complete"

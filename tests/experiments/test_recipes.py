@@ -61,7 +61,7 @@ def test_digits_reports_the_accuracy_of_the_files_it_saves(qat_train, results, c
         "model.lr=0.01",
         "pretrain.trainer.max_epochs=2",
         "trainer.max_epochs=1",
-        "onnx=true",
+        "export=onnx",
     )
     measured = results(folder)["models"]
     assert list(measured) == ROWS
