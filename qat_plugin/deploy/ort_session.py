@@ -36,13 +36,14 @@ class Session:
             )
             if not can_fuse:
                 self.session = running.open_session(path, fuse=False)
-        self.signature, self.guards = _signature(call), _SizeGuards(graph.program)
+        self.signature = call.signature()
+        self.guards = _SizeGuards(graph.program)
         leaves, self.structure = pytree.tree_flatten(graph.expected)
         self.leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
 
     def fits(self, call: Call) -> bool:
-        return _signature(call) == self.signature and self.guards.allow([t.shape for t in tensors_in(call)])
+        return call.signature() == self.signature and self.guards.allow([t.shape for t in tensors_in(call)])
 
     def __call__(self, call: Call) -> Any:
         tensors = tensors_in(call)
@@ -102,11 +103,6 @@ def _without_outer_hooks(module: nn.Module) -> nn.Module:
             if not ours or isinstance(hook, OutputQuantizer):
                 del table[key]
     return copy
-
-
-def _signature(call: Call) -> Any:
-    leaves, structure = pytree.tree_flatten(tuple(call))
-    return structure, [(it.dtype, it.ndim) if isinstance(it, Tensor) else (type(it), it) for it in leaves]
 
 
 def _free_sizes(module: nn.Module, call: Call) -> Any:

@@ -25,7 +25,7 @@ class Recording(Detour):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = pytree.tree_map_only(Tensor, Tensor.clone, _inputs(self, args, kwargs))
         outputs = self.__wrapped__(*args, **kwargs)
-        if self.example is None or _kind(inputs) == _kind(self.example):
+        if self.example is None or Call.of(inputs).signature() == Call.of(self.example).signature():
             self._shapes.add(tuple(it.shape for it in tensors_in(inputs)))
             if self.example is None or _size(inputs) > _size(self.example):
                 self.example, self.outputs = inputs, outputs
@@ -50,27 +50,23 @@ class Replay(Detour):
         self, module: nn.Module, recording: Recording, graph: Callable[[list[Any]], Sequence[Tensor]]
     ) -> None:
         super().__init__(module)
-        self._kind, self._outputs, self._graph = _kind(recording.example), recording.outputs, graph
+        self._recording = recording
+        self._graph = graph
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = _inputs(self, args, kwargs)
-        if _kind(inputs) != self._kind:
+        call = Call.of(_inputs(self, args, kwargs))
+        if call.signature() != Call.of(self._recording.example).signature():
             raise Unmeasurable(
                 "the module calls forward with several kinds of arguments, and a file takes one"
             )
-        results = iter(self._graph(pytree.tree_leaves(Call.of(inputs).in_float32())))
-        return pytree.tree_map_only(Tensor, lambda it: next(results).to(it.dtype), self._outputs)
+        results = iter(self._graph(pytree.tree_leaves(call.in_float32())))
+        return pytree.tree_map_only(Tensor, lambda it: next(results).to(it.dtype), self._recording.outputs)
 
 
 def _inputs(forward: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
     """The same however a call is spelt: a tuple if it can be one, else keywords in `forward`'s order."""
     bound = inspect.signature(forward.__wrapped__).bind(*args, **kwargs)
     return dict(zip(bound.arguments, bound.args, strict=False)) | bound.kwargs if bound.kwargs else bound.args
-
-
-def _kind(inputs: Any) -> Any:
-    leaves, structure = pytree.tree_flatten(inputs)
-    return structure, [(it.dtype, it.ndim) if isinstance(it, Tensor) else it for it in leaves]
 
 
 def _size(inputs: Any) -> int:

@@ -16,7 +16,8 @@ PRODUCTS = ("linear", "conv1d", "conv2d", "convolution")
 _INTEGER_KERNELS = (*PRODUCTS, "add", "mean", "adaptive_avg_pool2d")
 # These pick or rearrange values. Rounding keeps order, so it may come before them as well as after.
 _KEEP_CODES = ("relu", "max_pool2d", "cat")
-_PICKS = {*_KEEP_CODES, "relu6", "hardtanh", "max_pool1d", "upsample_nearest2d", "slice", "select", "clone"}
+_CLAMPS = {"relu": (0, math.inf), "relu6": (0, 6), "hardtanh": (-1, 1)}  # with their default bounds
+_PICKS = {*_KEEP_CODES, *_CLAMPS, "max_pool1d", "upsample_nearest2d", "slice", "select", "clone"}
 _PICKS |= {"view", "_unsafe_view", "permute", "transpose", "squeeze", "unsqueeze", "pixel_shuffle"}
 
 
@@ -26,9 +27,8 @@ def place_quantizers(graph: fx.Graph, placeholders: Placeholders) -> None:
         if kind_of(node) == "Static":
             _hoist(node)
     for node in graph.nodes:
-        if (kind_of(node) == "Static" and _grid(node.args[0]) == _grid(node)) or _clamps_nothing(
-            node, placeholders
-        ):
+        repeats = kind_of(node) == "Static" and _grid(node.args[0]) == _grid(node)
+        if repeats or _clamps_nothing(node, placeholders):
             _bypass(node, node.args[0])
         elif kind_of(node) in _KEEP_CODES:
             _carry_over(node)
@@ -87,17 +87,12 @@ def _carry_over(pick: fx.Node) -> None:
 
 
 def _clamps_nothing(node: Any, placeholders: Placeholders) -> bool:
-    kind = kind_of(node)
-    if kind not in ("relu", "relu6", "hardtanh") or (grid := _grid(node.args[0])) is None:
+    """Whether `node` clamps codes whose whole range lies within its bounds."""
+    defaults = _CLAMPS.get(kind_of(node))
+    if defaults is None or _grid(node.args[0]) is None:
         return False
-    bounds = {"relu": (0, math.inf), "relu6": (0, 6)}.get(kind) or (
-        *node.args[1:],
-        *(-1, 1)[len(node.args) - 1 :],
-    )
-    codes, scale, zero_point = placeholders[grid]
-    # Allow for float32's error, as in 255 * (6 / 255).
-    low, high = ((end - zero_point) * scale * (1 - 1e-6) for end in (codes.min, codes.max))
-    return bounds[0] <= low and high <= bounds[1]
+    given = node.args[1:]
+    return placeholders[_grid(node.args[0])].lies_within(*given, *defaults[len(given) :])
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:

@@ -14,8 +14,9 @@ from qat_plugin.export.onnx.layout import DOMAIN
 from qat_plugin.export.traced.placeholders import Placeholders, Static, container
 from qat_plugin.numerics.formats import get_format
 
+CLAMPS = ("Relu", "Clip")
 # These pick or rearrange values. Rounding keeps order, so it may come before them as well as after.
-_PICKS = {"Relu", "Clip", "MaxPool", "Slice", "Split", "Pad", "Gather", "GatherND"}
+_PICKS = {*CLAMPS, "MaxPool", "Slice", "Split", "Pad", "Gather", "GatherND"}
 _PICKS |= {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "DepthToSpace"}
 _INTEGER_KERNELS = ("Conv", "ConvTranspose", "Gemm", "Add", "AveragePool")
 
@@ -70,6 +71,16 @@ def quantize(value: ir.Value, index: int) -> ir.Node:
 
 def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if node.op_type != "Shape"]
+
+
+def clamp_bounds(clamp: ir.Node) -> list[float]:
+    """The low and the high bound of a ReLU or a Clip. One that is no constant is NaN."""
+    bounds = [0.0 if clamp.op_type == "Relu" else -math.inf, math.inf]
+    for end, value in enumerate(clamp.inputs[1:]):
+        if value is not None:
+            known = ir.convenience.get_const_tensor(value)
+            bounds[end] = math.nan if known is None else known.numpy().item()
+    return bounds
 
 
 def _index(node: ir.Node | None) -> int | None:
@@ -131,17 +142,9 @@ def _is_picked_from_codes(value: ir.Value | None) -> bool:
 
 def _clamps_nothing(node: ir.Node, placeholders: Placeholders) -> bool:
     """Whether `node` is a ReLU or a Clip of codes whose whole range lies within its bounds."""
-    if node.op_type not in ("Relu", "Clip") or (index := quantizer_of(node.inputs[0])) is None:
+    if node.op_type not in CLAMPS or (index := quantizer_of(node.inputs[0])) is None:
         return False
-    bounds = [0.0 if node.op_type == "Relu" else -math.inf, math.inf]
-    for end, value in enumerate(node.inputs[1:]):
-        if value is not None:
-            known = ir.convenience.get_const_tensor(value)
-            bounds[end] = math.nan if known is None else known.numpy().item()
-    codes, scale, zero_point = placeholders[index]
-    # Allow for float32's error, as in 255 * (6 / 255).
-    low, high = ((end - zero_point) * scale * (1 - 1e-6) for end in (codes.min, codes.max))
-    return bounds[0] <= low and high <= bounds[1]
+    return placeholders[index].lies_within(*clamp_bounds(node))
 
 
 def _bypass(node: ir.Node) -> None:

@@ -1,5 +1,6 @@
 """Weights, biases and quantizers in the forms that TensorRT parses and fuses."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.export.onnx.editing import redirect
-from qat_plugin.export.onnx.placement import quantize, quantizer_of, readers
-from qat_plugin.export.traced.placeholders import Placeholders, Stored
+from qat_plugin.export.onnx.placement import CLAMPS, clamp_bounds, quantize, quantizer_of, readers
+from qat_plugin.export.traced.placeholders import Placeholders, Static, Stored
 from qat_plugin.export.traced.traced_op import TracedOp
 from qat_plugin.inference.integer_op import IntegerOp
 from qat_plugin.numerics.products import ConvTranspose, Linear
@@ -90,21 +91,12 @@ def place_quantizers(graph: ir.Graph, placeholders: Placeholders) -> None:
         if quantizer_of(node.outputs[0]) == index and not node.outputs[0].is_graph_output():
             redirect(node.outputs[0], source)
             graph.remove(node, safe=True)
-        elif readers(source) == [node] and _commutes(node, placeholders[index]):
+        elif readers(source) == [node] and node.op_type in CLAMPS and _commutes(node, placeholders[index]):
             node.replace_input_with(0, source.producer().inputs[0])  # type: ignore[union-attr]
             quantize(node.outputs[0], index)
 
 
-def _commutes(node: ir.Node, quantizer: Any) -> bool:
-    """Whether this is a ReLU, or a Clip whose bounds are zero or lie beyond the quantizer's range."""
-    if node.op_type != "Clip":
-        return node.op_type == "Relu"
-    for value, code in zip(node.inputs[1:], (quantizer.codes.min, quantizer.codes.max), strict=False):
-        if value is not None:
-            known = ir.convenience.get_const_tensor(value)
-            # Allow for float32's error, as in 127 * (6 / 127).
-            if known is None or not (
-                (bound := known.numpy().item()) == 0 or bound / (code * quantizer.scale) > 1 - 1e-6
-            ):
-                return False
-    return True
+def _commutes(clamp: ir.Node, quantizer: Static) -> bool:
+    """Whether each of its bounds is zero, which is on every grid, or lies beyond the quantizer's range."""
+    low, high = clamp_bounds(clamp)
+    return quantizer.lies_within(-math.inf if low == 0 else low, math.inf if high == 0 else high)

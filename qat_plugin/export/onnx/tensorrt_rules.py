@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qat_plugin.config.targets.tensorrt import TensorRT
+from qat_plugin.export.onnx.placement import readers
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _TYPES = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN, ir.DataType.INT4)
@@ -91,7 +92,7 @@ def _output_axis(product: ir.Node, rank: int) -> int | None:
 
 def _placement(node: ir.Node) -> Iterator[str]:
     if node.op_type == _Q:
-        if any(reader.op_type != _DQ for reader in _readers(node)):
+        if any(reader.op_type != _DQ for reader in readers(node.outputs[0])):
             yield "has an op between it and its DequantizeLinear"
         end = _constant(before, 1) if (before := _source(node, 0, "Min")) else None
         if end is not None and (end >= np.finfo(np.float32).max).all():
@@ -112,7 +113,7 @@ def _placement(node: ir.Node) -> Iterator[str]:
 
 def _conv_behind_quantizer(node: ir.Node, position: int) -> bool:
     """Whether the input is a convolution's result that was quantized for `node` alone."""
-    if (dequantize := _source(node, position, _DQ)) is None or _readers(dequantize) != [node]:
+    if (dequantize := _source(node, position, _DQ)) is None or readers(dequantize.outputs[0]) != [node]:
         return False
     quantize = _source(dequantize, 0, _Q)
     return quantize is not None and _conv_for(quantize, 0)
@@ -120,7 +121,7 @@ def _conv_behind_quantizer(node: ir.Node, position: int) -> bool:
 
 def _conv_for(node: ir.Node, position: int) -> bool:
     conv = _source(node, position, *_CONVS)
-    return conv is not None and _readers(conv) == [node]
+    return conv is not None and readers(conv.outputs[0]) == [node]
 
 
 def _input_type(node: ir.Node) -> ir.DataType | None:
@@ -162,10 +163,6 @@ def _source(node: ir.Node, position: int, *op_types: str) -> ir.Node | None:
     value = _input(node, position)
     producer = None if value is None else value.producer()
     return producer if producer is not None and producer.op_type in op_types else None
-
-
-def _readers(node: ir.Node) -> list[ir.Node]:
-    return [reader for reader in node.outputs[0].consumers() if reader.op_type != "Shape"]
 
 
 def _name(node: ir.Node) -> str:

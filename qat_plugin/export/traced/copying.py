@@ -42,6 +42,11 @@ class Call(NamedTuple):
         names = [name for name in inspect.signature(model.forward).parameters if name in self.kwargs]
         return Call(self.args, {name: self.kwargs[name] for name in (*names, *self.kwargs)})
 
+    def signature(self) -> object:
+        """What two calls must share for one graph to take both: all but their tensors' sizes and values."""
+        leaves, structure = pytree.tree_flatten(tuple(self))
+        return structure, [(it.dtype, it.ndim) if isinstance(it, Tensor) else (type(it), it) for it in leaves]
+
 
 def tensors_in(structure: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]

@@ -22,6 +22,13 @@ class Static(NamedTuple):
     scale: float
     zero_point: int
 
+    def lies_within(self, low: float, high: float) -> bool:
+        """Whether clamping to these bounds changes none of its values."""
+        step = self.scale * (1 - 1e-6)  # allows for float32's error, as in 255 * (6 / 255)
+        least = (self.codes.min - self.zero_point) * step
+        greatest = (self.codes.max - self.zero_point) * step
+        return low <= least and greatest <= high
+
 
 class Tiled(NamedTuple):
     """An activation's quantizer whose qparams are tensors of the graph: `Tiled(x, scale, zero_point)`."""
