@@ -156,11 +156,10 @@ def _with_saved_run(arguments: list[str]) -> list[str]:
 
 def _with_default_recipe(arguments: list[str]) -> list[str]:
     """The default recipe's two bits suit its digits only. Another runtime, model or data set gets eight."""
-    settings = [it.lstrip("+~") for it in arguments]
-    keys = [it.partition("=")[0] for it in settings]
+    keys = [it.lstrip("+~").partition("=")[0] for it in arguments]
     others = ("engine", "model", "data", "model._target_", "model.net._target_", "data._target_")
     for index, key in enumerate(keys):
-        if "recipe" not in keys and (key in others or settings[index].lower() == "export=onnx"):
+        if "recipe" not in keys and (key in others or arguments[index].lstrip("+").lower() == "export=onnx"):
             return [*arguments[:index], "recipe=digits", *arguments[index:]]
     return arguments
 

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from qat_plugin.export.files import write_atomically
 CONFIG = "config.yaml"
 HYDRA_FOLDER = ".hydra"
 CONFIG_KEYS = tuple(it.name for it in fields(Config))
+FORMER_KEYS = ("onnx", "seven_bit_weights")  # a stored run that set one keeps it, and hands it on to repeats
 
 
 def write_config(config: DictConfig, folder: Path) -> None:
@@ -49,25 +49,10 @@ def read_config(folder: Path) -> DictConfig:
         del saved[key]
     if isinstance(plain.get("trainer"), dict):
         _spell_out_deleted(saved.trainer)
-    if results["version"] == 1:
-        _as_in_version_1(saved)
-    if plain.get("seven_bit_weights"):
-        saved.seven_bit_weights = plain["seven_bit_weights"]
-    if plain.get("onnx") is True:
-        _ask_for_onnx(saved)
-    return saved
-
-
-def _ask_for_onnx(saved: DictConfig) -> None:
-    """Turn a stored `onnx: true` into a value of `export`. The engine's own file comes first."""
-    if not saved.get("export"):
-        saved.export = "onnx"
-    elif saved.engine.lower() not in ("onnxruntime", "tensorrt"):
-        warnings.warn(
-            "The stored run asks for its engine's file and for model.onnx, and a run writes only one. For "
-            "model.onnx, resume it with export=onnx.",
-            stacklevel=2,
-        )
+    for key in FORMER_KEYS:
+        if plain.get(key):
+            saved[key] = plain[key]
+    return _as_in_version_1(saved) if results["version"] == 1 else saved
 
 
 def _spell_out_deleted(trainer: DictConfig) -> None:
@@ -77,7 +62,7 @@ def _spell_out_deleted(trainer: DictConfig) -> None:
         trainer[key] = parameters[key].default
 
 
-def _as_in_version_1(saved: DictConfig) -> None:
+def _as_in_version_1(saved: DictConfig) -> DictConfig:
     """Spell out what such a run took for granted. It wrote its `compensate`, which was false by default."""
     for key in ("export", "checkpoint_minutes"):  # at most a variable then
         saved.pop(key, None)
@@ -86,6 +71,7 @@ def _as_in_version_1(saved: DictConfig) -> None:
         preset = PRESETS.get(node.scheme.lower()) if isinstance(node.get("scheme"), str) else None
         if preset in EARLIER:
             node.scheme = _as_yaml(scheme_to_data(EARLIER[preset]))
+    return saved
 
 
 def _as_yaml(stored: Any) -> Any:

@@ -1,7 +1,4 @@
-"""The bound on 8-bit weights that runs had before pairs were bounded.
-
-Such a run's config has `seven_bit_weights: true`, and hands it on to its repeats. A new run has no such key.
-"""
+"""The bound on 8-bit weights that runs had before pairs were bounded."""
 
 from typing import TypeVar
 

@@ -33,7 +33,8 @@ class Shipment:
         self._config = config
         export = str(config.export).lower()
         self._exporter = exporter_for(config.engine) if export == "true" else None
-        self._plain_onnx = export == "onnx"  # of any engine, for the first batch's shapes, and with no row
+        wants_onnx = export == "onnx" or config.get("onnx")
+        self._plain_onnx = wants_onnx and not (self._exporter and self._exporter.file == _ONNX)
         if self._plain_onnx:
             require("onnxscript", extra="onnx")
 
@@ -44,7 +45,7 @@ class Shipment:
             return
         inputs = bench.calibration
         if inputs is None:
-            if exporter is None or exporter.traces_forward:
+            if exporter is None or exporter.traces_forward or self._plain_onnx:
                 raise ValueError(
                     f"{uncallable(prepared)}, so it cannot be exported. Give it such a forward, or use "
                     "export=false."
@@ -54,9 +55,10 @@ class Shipment:
             inputs = [net.dummy_inputs]
         with warnings.catch_warnings(action="ignore"):  # they would be of a model that nobody gets
             calibrate(prepared, inputs)
-        if exporter is None:
+        if self._plain_onnx:
             with _trial(_ONNX) as path:
                 _write_plain_onnx(prepared, path, bench)
+        if exporter is None:
             return
         exporter.find_tokenizer(bench.data, prepared)
         with _trial(exporter.file) as path:

@@ -43,7 +43,7 @@ class TrainerFiles(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        _hide_hyperparameters(checkpoint)
+        _hide_hyperparameters(checkpoint)  # a rescued checkpoint passes by the strategy
 
 
 class _StagedCheckpointIO(TorchCheckpointIO):

@@ -153,20 +153,12 @@ def test_keys_after_an_old_folder_replace_its_settings(start):
     assert (changed.scheme, changed.seven_bit_weights) == ("w2a2", False)
 
 
-@pytest.mark.parametrize(
-    ("keys", "export", "seven_bits"),
-    [
-        ({"onnx": False, "seven_bit_weights": False}, False, None),
-        ({"onnx": True, "seven_bit_weights": True}, "onnx", True),
-        ({"onnx": True, "export": True, "engine": "onnxruntime"}, True, None),
-    ],
-)
-def test_keys_that_only_stored_runs_have_keep_their_meaning(start, tmp_path, keys, export, seven_bits):
-    OmegaConf.save(OmegaConf.to_container(start()) | keys, tmp_path / "config.yaml")
+@pytest.mark.parametrize("key", ["onnx", "seven_bit_weights"])
+@pytest.mark.parametrize(("stored", "kept"), [(True, True), (False, None)])
+def test_a_stored_run_keeps_a_former_key_that_it_set(start, tmp_path, key, stored, kept):
+    OmegaConf.save(OmegaConf.to_container(start()) | {key: stored}, tmp_path / "config.yaml")
     (tmp_path / "results.json").write_text(json.dumps({"version": 2}))
-    again = start("repeat=.")
-    assert (again.export, again.get("seven_bit_weights")) == (export, seven_bits)
-    assert "onnx" not in again
+    assert start("repeat=.").get(key) is kept
 
 
 @pytest.mark.parametrize(

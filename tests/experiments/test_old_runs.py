@@ -119,6 +119,16 @@ def test_the_second_releases_finished_run_resumes_to_the_same_model(qat_train, s
     assert results(folder)["models"]["integer"]["metrics"] == {"accuracy": 0.125}
 
 
+@pytest.mark.slow
+def test_a_run_with_the_former_key_onnx_still_writes_that_file(qat_train, tmp_path):
+    folder = shutil.copytree(SECOND / "finished", tmp_path / "finished")
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace("onnx: false", "onnx: true"))
+    qat_train("resume=finished")
+    assert (folder / "model.onnx").stat().st_size > 0
+    assert OmegaConf.load(config).onnx is True
+
+
 def test_the_second_releases_results_tabulate(tmp_path):
     sweep.summarize([read_results(SECOND / "finished")], tmp_path)
     (row,) = (it for it in (tmp_path / "summary.txt").read_text("utf-8").splitlines() if "integer" in it)

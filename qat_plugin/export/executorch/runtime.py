@@ -1,7 +1,6 @@
 """Lowering a program to XNNPACK, and running the result. Only this file needs the executorch package."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -35,8 +34,5 @@ def use_threads(count: int) -> None:
 
 def load(data: bytes) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """From the inputs' leaves to the outputs' leaves."""
-    return partial(_execute, Runtime.get().load_program(data))
-
-
-def _execute(program: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-    return program.load_method("forward").execute(inputs)  # the program keeps a method that it has loaded
+    program = Runtime.get().load_program(data)
+    return lambda inputs: program.load_method("forward").execute(inputs)  # the program keeps a loaded method
