@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from qat_plugin import lightning_internals
 from qat_plugin.experiments import secrets
 from qat_plugin.experiments.variables import as_stored
 
@@ -106,6 +107,16 @@ def test_a_run_holds_no_secret_and_repeats_with_todays(launch, tmp_path, monkeyp
     for command in ("resume=run0", "repeat=run0"):
         with pytest.raises(Exception, match="MY_TOKEN"):
             launch(command)
+
+
+def test_a_checkpoint_that_passes_by_the_strategy_holds_none(launch, tmp_path, monkeypatch):
+    def rescue(self):
+        torch.save(lightning_internals.dump_checkpoint(self.trainer), tmp_path / "rescued.ckpt")
+
+    monkeypatch.setattr(Model, "on_train_end", rescue)
+    launch("recipe=secret")
+    assert torch.load(tmp_path / "rescued.ckpt")["hyper_parameters"]["token"] == "${oc.env:MY_TOKEN}"
+    assert leaks(tmp_path) == []
 
 
 def test_settings_from_variables_must_be_the_same_to_resume(launch, monkeypatch, results):
