@@ -22,9 +22,13 @@ class Shipped(NamedTuple):
 
 def shipped(model: nn.Module) -> Shipped:
     """Convert the transformers model in `model`, and refuse it if no config and weights can describe it."""
-    if has_learned_prompt(model, only_transformer(model)):
+    net = only_transformer(model)
+    if has_learned_prompt(model, net):
         raise ValueError("The format has no place for PEFT's learned prompt. Use LoRA, or save_quantized.")
-    net = converted_transformer(model)
+    # If the plan left all its layers in float, only the module around it has a state or an engine.
+    left_float = any(tree.attachments(net)) and not (tree.is_prepared(net) or tree.is_converted(net))
+    whole = model if left_float else net
+    net = only_transformer(whole if tree.is_converted(whole) else convert(whole, engine="reference"))
     config, skeleton = blueprint_of(net, lambda module: bool(integer_ops(module)))
     modules = {"": net}
     for name, plain in list(skeleton.named_modules(remove_duplicate=False))[1:]:
@@ -36,15 +40,6 @@ def shipped(model: nn.Module) -> Shipped:
             module = merged(module)
         modules[name] = module
     return Shipped(net, config, skeleton, modules)
-
-
-def converted_transformer(model: nn.Module) -> Any:
-    """The one transformers model in `model`, converted, which merges the LoRA of its quantized layers."""
-    net = only_transformer(model)
-    # If the plan left all its layers in float, only the module around it has a state or an engine.
-    left_float = any(tree.attachments(net)) and not (tree.is_prepared(net) or tree.is_converted(net))
-    whole = model if left_float else net
-    return only_transformer(whole if tree.is_converted(whole) else convert(whole, engine="reference"))
 
 
 def only_transformer(model: nn.Module) -> Any:

@@ -52,7 +52,7 @@ def check_consistent(model: nn.Module, description: dict[str, Any], stored: dict
     for name, module, attached in tree.attachments(model):
         if isinstance(attached.output, OutputQuantizer):
             spec = attached.output.spec
-            is_shortcut = target.fuses_adds and not target.activations.obstacle(spec)
+            is_shortcut = target.placement.fuses_adds and not target.activations.obstacle(spec)
             if not (spec.fits_uint8_kernels or is_shortcut):
                 raise ValueError(f"the output of {name!r} cannot be {attached.output.spec}")
             _check_zero_point(name, attached.output.spec, attached.output.qparams(module)[1])

@@ -39,8 +39,8 @@ def convert(model: Model, *, engine: str | None = None, hollow: bool = False) ->
     kernels.resolve_engine(target.kernels)
     for name, _, op in tree.weight_ops(model, FakeQuantOp, with_copies=True):
         target.check(op.scheme)
-        if op.state.target.engine != target.engine:
-            _check_layer(name, op, target)
+        if op.state.target.engine != target.engine:  # its own may have grown stricter since a stored fit
+            target.check_trained(name, op.layout.site(op.shape), op.scheme)
     if not state.progress.observed_steps and not all(point.quantizer.ready for _, point in points(model)):
         raise ValueError(
             "The model's activations have no ranges yet. Call calibrate(model, batches), or fit it with "
@@ -52,15 +52,6 @@ def convert(model: Model, *, engine: str | None = None, hollow: bool = False) ->
         changes.check_layers(model)
         stand_in_for_first_call(model)
         return cast(Model, assemble(model, _parts(model, target, hollow)))
-
-
-def _check_layer(name: str, op: FakeQuantOp, target: Target) -> None:
-    """Refuse a layer that was trained for another engine in a way that `prepare` refuses for this one."""
-    if obstacle := target.layer_obstacle(op.scheme, op.layout.product, lambda: op.shape[1]):
-        raise ValueError(
-            f"The engine {target.engine!r} cannot run the layer {name!r} as it was trained: {obstacle}. "
-            f"Train with engine={target.engine!r}, which fits a preset to each layer."
-        )
 
 
 def _parts(model: nn.Module, target: Target, hollow: bool) -> Parts:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets.base import exchanges_codes
+from qat_plugin.config.targets.decisions import Site
 from qat_plugin.inference import kernels, strides
 from qat_plugin.inference.float_input import UnpackingLinear, select_linear
 from qat_plugin.inference.kernel_cache import KernelCache
@@ -59,6 +60,10 @@ class IntegerOp(Frozen):
         self.scheme = Scheme(packed.spec if packed else None, input.spec if input else None)
         self.exchanges_codes = layout.product is not None and exchanges_codes(self.scheme)
         self.norm: FoldedNorm | None = None
+
+    @property
+    def site(self) -> Site:
+        return self.layout.site(self.packed.shape if self.packed else ())
 
     def fold_in(self, norm: FoldedNorm) -> None:
         vars(self)["norm"] = norm  # it keeps its own place among the model's modules

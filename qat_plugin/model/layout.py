@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat_plugin.config.specs import QuantSpec
+from qat_plugin.config.targets.decisions import Site
 from qat_plugin.numerics.fake_quant.backend import Qparams
 from qat_plugin.numerics.products import Product, swap_channels
 from qat_plugin.numerics.tiling import WHOLE, Tiling
@@ -32,6 +33,10 @@ class WeightLayout:
     @property
     def expert(self) -> int | None:
         return self.rows[0] if self.stacked and self.rows else None
+
+    def site(self, shape: Sequence[int]) -> Site:
+        """What to ask a target about this weight, once it is trained."""
+        return Site(self.product, lambda: shape, is_expert=self.stacked)
 
     def read_bias(self, layer: nn.Module) -> Tensor | None:
         bias = None if self.bias is None else getattr(layer, self.bias)

@@ -7,6 +7,7 @@ from torch import nn
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.specs import Scheme
 from qat_plugin.config.targets.base import SEVEN_BITS
+from qat_plugin.config.targets.decisions import Site, Use
 from qat_plugin.model import tree
 from qat_plugin.numerics.pairs import LARGEST_SUM
 from qat_plugin.training.fake_quant_op import FakeQuantOp
@@ -22,7 +23,8 @@ def describe_fitting(model: nn.Module) -> Iterator[str]:
         alike = [it for it in PRESETS if target.fit(it) == fitted]
         if name not in ([it for it in alike if it in state.presets] or alike[-1:]):
             continue
-        users = [(own, op) for own, op in ops if own and own == target.fit_layer(fitted, op.layout.product)]
+        decisions = (target.decide(Site(op.layout.product, is_preset=True), fitted) for _, op in ops)
+        users = [(own, op) for (own, op), it in zip(ops, decisions, strict=True) if own and it == Use(own)]
         if name not in state.presets:  # several presets may give a convolution the same scheme
             users = [(own, op) for own, op in users if own == fitted]
         if not users:

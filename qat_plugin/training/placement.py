@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from qat_plugin.config.targets import Placement
 from qat_plugin.model import tree
 from qat_plugin.model.flow.plan import ModelFacts, OpFacts, make_plan
 from qat_plugin.model.flow.record import Record
 from qat_plugin.model.flow.unreached import frozen_and_unreached
-from qat_plugin.model.state import ModelState
 from qat_plugin.model.weight_op import OutputPoint
 from qat_plugin.numerics import products
 from qat_plugin.training.fake_quant_cache import FakeQuantCache
@@ -34,7 +34,7 @@ def apply_plan(model: nn.Module, records: Sequence[Record], samples: Mapping[str
         leave_float(layer, "it is frozen, and the first step did not reach it")
     check_some_quantized(model)
 
-    plan = make_plan(records, _facts(model, state))
+    plan = make_plan(records, _facts(model, state.target.placement))
     multiply_adds = sum((record.multiply_adds for record in records), Counter[str]())
     for name, _, op in tree.weight_ops(model, FakeQuantOp):
         op.norm = modules[plan.folds[name]] if name in plan.folds else None
@@ -106,25 +106,25 @@ def points(model: nn.Module) -> Iterator[tuple[str, QuantizationPoint]]:
             yield from ((f"{name}:{role}", point) for role, point in attached.cache.points.items())
 
 
-def _facts(model: nn.Module, state: ModelState) -> ModelFacts:
+def _facts(model: nn.Module, placement: Placement) -> ModelFacts:
     return ModelFacts(
         ops={
             name: OpFacts(
                 activation=op.scheme.activation,
                 folds=op.scheme.weight is not None and op.layout.product is not None,
-                exchanges_codes=op.layout.product is not None and state.target.runs_on_codes(op.scheme),
+                exchanges_codes=op.layout.product is not None and placement.runs_on_codes(op.scheme),
                 is_conv=isinstance(op.layout.product, products.Conv | products.ConvTranspose),
             )
             for name, _, op in tree.weight_ops(model, FakeQuantOp)
         },
         excluded=frozenset(name for name, _, attached in tree.attachments(model) if attached.excluded).union(
             tree.named_modules(model).keys() - tree.own_modules(model).keys(),
-            tree.named_modules(model) if state.target.float_outputs else (),
+            tree.named_modules(model) if placement.float_outputs else (),
         ),
         stateless=frozenset(
             name
             for name, module in tree.named_modules(model).items()
             if next(module.parameters(), None) is None
         ),
-        target=state.target,
+        placement=placement,
     )

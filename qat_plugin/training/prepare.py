@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qat_plugin.config.rules import Rule, check_rules, lineage
 from qat_plugin.config.specs import QuantSpec, Scheme
 from qat_plugin.config.targets import Target, target_of
+from qat_plugin.config.targets.decisions import Float, Refuse, Site
 from qat_plugin.model import tree
 from qat_plugin.model.blueprint import check_exportable
 from qat_plugin.model.joined import reason_in_group
@@ -107,6 +108,7 @@ def choose(
     by_alias = {name: module for module, names in aliases.items() for name in names}
     choices: dict[str, Choice] = {}
     unmatched = list(rules)
+    patterns = [rule.pattern for rule in rules]
     claimed: set[str] = set()  # parts of a layer, which are no layers themselves
     for name, module in modules.items():
         if not claimed.isdisjoint(lineage(name)):
@@ -114,11 +116,11 @@ def choose(
         matches = [rule for rule in rules if any(rule.covers(alias, by_alias) for alias in aliases[module])]
         rule = matches[0] if matches else None
         reason = reason_to_stay_float(name, modules, rule)
-        choices[name] = (
-            Choice(float_reason=reason)
-            if reason
-            else _choose_for(name, module, scheme, rule, target, retyped)
-        )
+        if reason:
+            choices[name] = Choice(float_reason=reason)
+        else:
+            place = Site(name=name, modules=modules, patterns=patterns)
+            choices[name] = _choose_for(place, scheme, rule, target, retyped)
         if keeping := [
             it for it in matches if any(it.keeps_output(alias, by_alias) for alias in aliases[module])
         ]:
@@ -128,13 +130,6 @@ def choose(
             unmatched = [rule for rule in unmatched if rule not in matches]
             parts = ("parametrizations", *getattr(kind_of(module), "parts", ()))
             claimed.update(f"{name}.{part}".lstrip(".") for part in parts)
-    patterns = [rule.pattern for rule in rules]
-    for name, choice in choices.items():
-        if choice.scheme and (
-            reason := target.reason_for_float(name, modules, choice.scheme, patterns)
-            or reason_in_group(name, modules, choice.scheme, target)
-        ):
-            choices[name] = choice._replace(scheme=None, float_reason=reason)
     layers = [name for name in choices if kind_of(modules[name])]
     if not layers:
         raise ValueError(
@@ -156,13 +151,11 @@ def choose(
 
 
 def _choose_for(
-    name: str,
-    module: nn.Module,
-    default: Scheme | str,
-    rule: Rule | None,
-    target: Target,
-    retyped: Counter[str],
+    place: Site, default: Scheme | str, rule: Rule | None, target: Target, retyped: Counter[str]
 ) -> Choice:
+    """The choice for the module that `place` names."""
+    name = place.name
+    module = place.modules[name]
     asked = default if rule is None else rule.scheme or Scheme()
     scheme = target.fit(asked)
     excluded = scheme == Scheme()
@@ -183,43 +176,47 @@ def _choose_for(
     if scheme.weight is None and all(layout.input_axis is None for layout in kind.layouts(module)):
         return Choice(float_reason="the scheme leaves weights in float")
     target.check(scheme)
-    layouts = kind.layouts(module)
-    choice = _fit_layer(name, module, layouts, scheme, target, is_preset=isinstance(asked, str))
-    if (
-        scheme.weight
-        and choice.scheme
-        and (spec := choice.scheme.weight)
-        and spec.format != scheme.weight.format
-    ):
-        found = (target.layer_obstacle(scheme, it.product, partial(_inputs, module, it)) for it in layouts)
+    sites = _sites(place._replace(is_preset=isinstance(asked, str)), kind.layouts(module))
+    choice = _ask_target(target, sites, scheme)
+    if choice.scheme is None:
+        return choice
+    if reason := reason_in_group(name, place.modules, choice.scheme, target):
+        return Choice(float_reason=reason)
+    if scheme.weight and (spec := choice.scheme.weight) and spec.format != scheme.weight.format:
+        found = (target.objection(site._replace(is_preset=False), scheme) for site in sites)
         if obstacle := next(filter(None, found), None):
             retyped[f"{asked} on {target.engine}: a weight is {spec} where {obstacle}"] += 1
     return choice
 
 
-def _fit_layer(
-    name: str, layer: nn.Module, layouts: list[WeightLayout], scheme: Scheme, target: Target, is_preset: bool
-) -> Choice:
-    """A preset yields to what the target can do with this layer; a scheme that is spelt out is refused."""
-    for layout in layouts:
-        if is_preset:
-            is_inner = layout.product is not None and len(layouts) > 1
-            scheme = target.fit_layer(scheme, layout.product)
-            scheme = target.fit_place(scheme, partial(_inputs, layer, layout), is_inner)
-            if reason := target.slowness(scheme, layout.product, partial(_shape, layer, layout)):
-                return Choice(float_reason=reason)
-        if obstacle := target.layer_obstacle(scheme, layout.product, partial(_inputs, layer, layout)):
-            if is_preset:
-                return Choice(float_reason=obstacle)
+def _sites(place: Site, layouts: list[WeightLayout]) -> list[Site]:
+    """A site for each weight of a layer. The first expert stands for all."""
+    return [
+        place._replace(
+            product=layout.product,
+            shape=partial(_shape, place.modules[place.name], layout),
+            is_expert=layout.stacked,
+            is_inner=layout.product is not None and len(layouts) > 1,
+        )
+        for layout in layouts
+        if layout.expert in (None, 0)
+    ]
+
+
+def _ask_target(target: Target, sites: list[Site], scheme: Scheme) -> Choice:
+    """A layer has one scheme, so what the target makes of it at one site goes on to the next."""
+    for site in sites:
+        decision = target.decide(site, scheme)
+        if isinstance(decision, Float):
+            return Choice(float_reason=decision.reason)
+        if isinstance(decision, Refuse):
             raise ValueError(
-                f"The engine {target.engine!r} cannot run the layer {name!r} in this scheme: {obstacle}. "
-                f"Add Rule({name!r}, None), or name a preset, which is fitted to each layer."
+                f"The engine {target.engine!r} cannot run the layer {site.name!r} in this scheme: "
+                f"{decision.reason}. Add Rule({site.name!r}, None), or name a preset, which is fitted to "
+                "each layer."
             )
+        scheme = decision.scheme
     return Choice(scheme)
-
-
-def _inputs(layer: nn.Module, layout: WeightLayout) -> int:
-    return _shape(layer, layout)[1]
 
 
 def _shape(layer: nn.Module, layout: WeightLayout) -> Sequence[int]:

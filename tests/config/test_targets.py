@@ -9,8 +9,10 @@ from torch import nn
 
 from qat_plugin import QATCallback, Rule, Scheme, calibrate, convert, load_quantized, prepare, save_quantized
 from qat_plugin.config.presets import A8, PRESETS
-from qat_plugin.config.targets import TARGETS, Allowed, Target, target_of
+from qat_plugin.config.targets import TARGETS, Allowed, Placement, Target, target_of
+from qat_plugin.config.targets.decisions import Use
 from qat_plugin.model import tree
+from qat_plugin.report.summary import describe_plan
 from tests.models import Classifier, images, loader, sqnr, trainer
 
 W8, SIGNED = PRESETS["w8a8"].weight, replace(A8, format="int8", symmetric=True)
@@ -25,9 +27,8 @@ def npu(monkeypatch):
         weights=Allowed({"int8"}, {"float32"}, {"channel"}),
         activations=Allowed(zero_points=False),
         presets={"w8a8": Scheme(W8, SIGNED)},
-        residual=SIGNED,
         bounds_pairs=True,
-        convs_write_codes=True,
+        placement=Placement(residual=SIGNED, convs_write_codes=True),
     )
     monkeypatch.setitem(TARGETS, "npu", row)
 
@@ -83,6 +84,29 @@ def test_outputs_get_the_quantizers_that_it_asks_for_beyond_bytes(format, tmp_pa
     assert sqnr(model(x), loaded(x)) > 60
     in_float = calibrate(prepare(build(), wide, engine="onnxruntime"), [x])  # it has no such kernels
     assert tree.attach(in_float[0]).output is None
+
+
+class Aligned(Target):
+    def decide(self, site, scheme):
+        listed = super().decide(site, scheme)
+        if isinstance(listed, Use) and site.shape()[1] % 8:
+            return site.decline("it needs inputs in multiples of 8")
+        return listed
+
+
+def test_a_limit_that_is_stated_in_decide_holds_for_presets_schemes_and_convert(monkeypatch):
+    def build():
+        return nn.Sequential(nn.Linear(8, 12), nn.Linear(12, 4))
+
+    monkeypatch.setitem(TARGETS, "npu", Aligned("npu"))
+    model = prepare(build(), "w8", engine="npu")
+    assert [name for name, _, _ in tree.weight_ops(model)] == ["0"]
+    assert "1 stays float: it needs inputs in multiples of 8" in describe_plan(model)
+    with pytest.raises(ValueError, match="layer '1' in this scheme: it needs inputs in multiples of 8"):
+        prepare(build(), Scheme(W8), engine="npu")
+    with pytest.raises(ValueError, match="layer '1' as it was trained: it needs inputs in multiples of 8"):
+        convert(prepare(build(), "w8"), engine="npu")
+    assert tree.attach(convert(prepare(build(), "w8", rules=[Rule("1", None)]), engine="npu")).engine == "npu"
 
 
 def test_it_fits_converts_to_torchs_kernels_saves_and_loads(tmp_path):

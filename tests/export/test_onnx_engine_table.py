@@ -32,14 +32,28 @@ def scheme_of(row):
     return Scheme(*(QuantSpec(row[role].split()[0], qparams=MinMax()) for role in ("Weights", "Activations")))
 
 
-def observed(scheme, engine):
-    """What becomes of a Linear, and of a convolution in front of it."""
-    model = nn.Sequential(nn.Conv2d(4, 8, 1), nn.Flatten(), nn.Linear(32, 32), nn.Linear(32, 4))
+def network():
+    return nn.Sequential(nn.Conv2d(4, 8, 1), nn.Flatten(), nn.Linear(32, 32), nn.Linear(32, 4))
+
+
+def runs_by_name(name, engine):
+    model = network().append(nn.Linear(64, 4))  # wide enough for every engine's blocks
+    if engine == "llama.cpp":
+        model = pytest.importorskip("tests.decoders").decoder("llama")
     try:
-        prepare(model, scheme, engine=engine)
+        prepare(model, name, engine=engine)
+    except ValueError:
+        return False
+    return True
+
+
+def observed(row, engine):
+    """What becomes of a Linear, and of a convolution in front of it."""
+    try:
+        model = prepare(network(), scheme_of(row), engine=engine)
     except ValueError as error:
         assert "cannot run" in str(error)
-        return "refused"
+        return "by name" if runs_by_name(row["Scheme"], engine) else "refused"
     converted = convert(calibrate(model, [torch.randn(2, 4, 2, 2)]))
     runtime, ops = runtime_of(converted), tree.weight_ops(converted)
     found = {name: (runtime.kernel(op) if runtime else op.kernel(layer))[1] for name, layer, op in ops}
@@ -66,7 +80,7 @@ def test_the_table_says_what_each_engine_does(engine):
     if int4_blocks.library() is None:  # the page says what that kernel needs
         row = next(row for row in rows if row["Scheme"] == "w4a8-dynamic")
         row[engine] = row[engine].removeprefix("integer, ")
-    assert [observed(scheme_of(row), engine) for row in rows] == [row[engine] for row in rows]
+    assert [observed(row, engine) for row in rows] == [row[engine] for row in rows]
 
 
 @pytest.mark.parametrize("name", PRESETS)

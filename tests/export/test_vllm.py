@@ -393,7 +393,7 @@ def test_every_scheme_that_the_engine_takes_has_a_description():
     for weight in (it for it in specs if it.format in formats and it.qparams == MinMax()):
         for activation in inputs:
             with suppress(ValueError):
-                if not vllm.obstacle(scheme := Scheme(weight, activation), of_experts=False):
-                    taken.append(scheme)
+                vllm.check(scheme := Scheme(weight, activation))
+                taken.append(scheme)
     assert len(taken) > 100
     assert all(describe("layer", scheme, packs=True)["weights"] for scheme in taken)

@@ -16,7 +16,8 @@ from tests.training.test_plan import Wired, outputs, planned
 @pytest.fixture(autouse=True)
 def codes_only(monkeypatch):
     flags = dict.fromkeys(("convs_write_codes", "linears_write_codes", "quantizes_model_outputs"), True)
-    monkeypatch.setitem(TARGETS, "auto", dataclasses.replace(TARGETS["auto"], **flags))
+    placement = TARGETS["auto"].placement._replace(**flags)
+    monkeypatch.setitem(TARGETS, "auto", dataclasses.replace(TARGETS["auto"], placement=placement))
 
 
 def notes(model):

@@ -1,15 +1,14 @@
 """What a place that a model ships to can say about itself."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-from torch import nn
 
 from qat_plugin.config.kv_cache import KV_CACHES
 from qat_plugin.config.presets import A8, PRESETS, resolve_scheme
 from qat_plugin.config.specs import GRANULARITIES, QuantSpec, Scheme
+from qat_plugin.config.targets.decisions import Decision, Refuse, Site, Use
 from qat_plugin.numerics import pairs
 from qat_plugin.numerics.formats import FORMATS, Format
 from qat_plugin.numerics.products import Conv, ConvTranspose, Product
@@ -34,13 +33,36 @@ class Allowed(NamedTuple):
         return "asymmetric or unsigned" if spec.has_zero_point and not self.zero_points else None
 
 
+class Placement(NamedTuple):
+    """Where a target needs quantizers on modules' outputs. The planner in `model.flow` reads it."""
+
+    residual: QuantSpec = A8  # for the outputs that cannot take their layer's activation spec
+    tabulates: bool = False  # a convolution before SiLU, Hardswish or a sigmoid writes codes for a table
+    fuses_adds: bool = False  # its convolutions add a residual, so only the shortcut gets a quantizer
+    convs_write_codes: bool = False  # and never floats, so each with static inputs needs a quantizer
+    linears_write_codes: bool = False
+    int8_only: bool = False  # it computes in float what no int8 kernel takes, so that writes no codes
+    quantizes_model_outputs: bool = False  # a result that the model returns gets its quantizer too
+    quantizes_forks: bool = False  # so does one that branches on its way to a layer
+    float_outputs: bool = False  # it has no place for a quantizer on any module's output
+
+    def runs_on_codes(self, scheme: Scheme) -> bool:
+        """Whether the target's kernel for a product in this scheme reads codes, and can write them."""
+        if self.int8_only or not (self.convs_write_codes or self.linears_write_codes):
+            return exchanges_codes(scheme)
+        return scheme.weight is not None and scheme.activation is not None and scheme.activation.is_static
+
+
 _ANY = Allowed()
+_DEFAULT_PLACEMENT = Placement()
 BYTES = Allowed({name for name, fmt in FORMATS.items() if not fmt.is_float and fmt.bits <= 8})
 SEVEN_BITS = dataclasses.replace(FORMATS["int8"], min=-63, max=63)  # no two of these overflow
 
 
 @dataclass(frozen=True)
 class Target:
+    """A place that a model ships to. It states its limits in `decide`, which all its users ask."""
+
     engine: str
     kernels: str = "auto"  # what computes the converted model in this process; see `inference.kernels`
     runtime: str | None = None  # what takes over its calls; see `deploy.convert`
@@ -48,26 +70,13 @@ class Target:
     activations: Allowed = _ANY
     activations_alone: bool = True  # a layer with float weights may have quantized inputs
     presets: Mapping[str, Scheme] = field(default_factory=dict, hash=False)  # those that it fits to itself
-    residual: QuantSpec = A8  # for the outputs that cannot take their layer's activation spec
+    placement: Placement = _DEFAULT_PLACEMENT
     kv_caches: Mapping[str, QuantSpec] = field(default_factory=dict, hash=False)  # those it takes, by name
-    tabulates: bool = False  # a convolution before SiLU, Hardswish or a sigmoid writes codes for a table
     # It may run on x86 without VNNI, which adds pairs of products in 16 bits; see `numerics.pairs`.
     bounds_pairs: bool = False
-    # Its convolutions add a residual themselves, so only the shortcut gets a quantizer.
-    fuses_adds: bool = False
-    # Its convolutions write codes only, so each needs a quantizer on its output.
-    convs_write_codes: bool = False
-    linears_write_codes: bool = False  # the same for its Linears with static inputs
-    # It computes in float what no int8 kernel takes, such as 16-bit inputs. Those layers write no codes.
-    int8_only: bool = False
-    # Those layers get that quantizer even where the model returns their result, which is then rounded.
-    quantizes_model_outputs: bool = False
-    float_outputs: bool = False  # it has no place for a quantizer on any module's output
     one_cache_format: bool = False  # it quantizes the KV cache of all of a model's layers, or of none
     rounds_queries: bool = False  # to the format of a quantized KV cache
-    rebuilds_from_config: bool = (
-        False  # it gets a transformers model's config and weights, and not its modules
-    )
+    rebuilds_from_config: bool = False  # it gets a transformers model's config and weights, not modules
     # The names of sibling layers that it joins into one, with one scheme and one scale for the tensor.
     # A layer is in the first group that it and a sibling fit. A dotted name has its parent, or is a nephew.
     fused: tuple[tuple[str, ...], ...] = ()
@@ -77,40 +86,47 @@ class Target:
         resolved = resolve_scheme(scheme)
         return self.presets.get(scheme.lower(), resolved) if isinstance(scheme, str) else resolved
 
-    def fit_layer(self, scheme: Scheme, product: Product | None) -> Scheme:
-        """What a fitted preset means for a layer with this product."""
-        return scheme
+    def decide(self, site: Site, scheme: Scheme) -> Decision:
+        """What becomes of one weight in this scheme. A subclass adds the limits that no field can state."""
+        if scheme.weight and (found := self.weights.obstacle(scheme.weight)):
+            return Refuse(f"{found} weights")
+        if scheme.activation and (found := self.activations.obstacle(scheme.activation)):
+            return Refuse(f"{found} activations")
+        if scheme.activation and scheme.weight is None and not self.activations_alone:
+            return Refuse("quantized activations with float weights")
+        return Use(scheme)
 
-    def fit_place(self, scheme: Scheme, inputs: Callable[[], int], is_inner: bool) -> Scheme:
-        """The same for its width, and for a product whose result stays inside its layer, as in attention."""
-        return scheme
+    def check(self, scheme: Scheme) -> None:
+        """Raise if `decide` refuses a scheme for every layer."""
+        if obstacle := self._refused_everywhere(scheme):
+            names = ", ".join(name for name in PRESETS if not self._refused_everywhere(self.fit(name)))
+            raise ValueError(
+                f"The engine {self.engine!r} cannot run {obstacle}. Use a preset that it runs ({names}), "
+                "or engine='auto', which stores any format packed and computes it in float if it must."
+            )
 
-    def layer_obstacle(
-        self, scheme: Scheme, product: Product | None, inputs: Callable[[], int]
-    ) -> str | None:
-        """Why it cannot run one layer in a scheme that it runs. `inputs` gives the layer's input channels."""
-        return None
+    def _refused_everywhere(self, scheme: Scheme) -> str | None:
+        decision = self.decide(Site(), scheme)
+        return decision.reason if isinstance(decision, Refuse) and not decision.at_site else None
 
-    def slowness(
-        self, scheme: Scheme, product: Product | None, shape: Callable[[], Sequence[int]]
-    ) -> str | None:
-        """Why a preset leaves a layer float, though it could run it. `shape` gives the weight's."""
-        return None
+    def objection(self, site: Site, scheme: Scheme) -> str | None:
+        """Why `decide` does not use the scheme that a weight was trained in, as a clause."""
+        decision = self.decide(site, scheme)
+        if isinstance(decision, Refuse) and not decision.at_site:
+            return f"{self.engine} takes no {decision.reason}"
+        return None if isinstance(decision, Use) else decision.reason
+
+    def check_trained(self, name: str, site: Site, scheme: Scheme) -> None:
+        """Raise if `decide` refuses a layer that was trained for another engine."""
+        if isinstance(self.decide(site, scheme), Refuse):
+            raise ValueError(
+                f"The engine {self.engine!r} cannot run the layer {name!r} as it was trained: "
+                f"{self.objection(site, scheme)}. Train with engine={self.engine!r}, which fits a preset to "
+                "each layer."
+            )
 
     def check_network(self, net: Any) -> None:
         """With `rebuilds_from_config`: refuse an architecture, given as a skeleton or as the whole module."""
-
-    def reason_for_float(
-        self, name: str, modules: Mapping[str, nn.Module], scheme: Scheme, patterns: Collection[str]
-    ) -> str | None:
-        """Why a layer's place in its model keeps it float in any scheme. `patterns` are the rules'."""
-        return None
-
-    def runs_on_codes(self, scheme: Scheme) -> bool:
-        """Whether its kernel for a product in this scheme reads codes, and can write them."""
-        if self.int8_only or not (self.convs_write_codes or self.linears_write_codes):
-            return exchanges_codes(scheme)
-        return scheme.weight is not None and scheme.activation is not None and scheme.activation.is_static
 
     def fused_groups(self, layers: Collection[str]) -> list[list[str]]:
         """The groups among these layers' names that it joins."""
@@ -128,24 +144,6 @@ class Target:
                         group + [prefix + it for it in members if "." in it and prefix + it in layers]
                     )
         return found
-
-    def check(self, scheme: Scheme) -> None:
-        """Refuse a scheme that this target cannot run."""
-        if obstacle := self._obstacle(scheme):
-            names = ", ".join(name for name in PRESETS if not self._obstacle(self.fit(name)))
-            raise ValueError(
-                f"The engine {self.engine!r} cannot run {obstacle}. Use a preset that it runs ({names}), "
-                "or engine='auto', which stores any format packed and computes it in float if it must."
-            )
-
-    def _obstacle(self, scheme: Scheme) -> str | None:
-        if scheme.weight and (found := self.weights.obstacle(scheme.weight)):
-            return f"{found} weights"
-        if scheme.activation and (found := self.activations.obstacle(scheme.activation)):
-            return f"{found} activations"
-        if scheme.activation and scheme.weight is None and not self.activations_alone:
-            return "quantized activations with float weights"
-        return None
 
     def fit_cache(self, name: str | None) -> QuantSpec | None:
         """What the user's `kv_cache` means here."""

@@ -1,6 +1,6 @@
 """What llama.cpp runs: its types of weights, and its architectures."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import nn
 from qat_plugin.config.qparams import Learned, MinMax
 from qat_plugin.config.specs import QuantSpec, Scheme
 from qat_plugin.config.targets.base import Allowed, Target
-from qat_plugin.numerics.products import Product
+from qat_plugin.config.targets.decisions import Decision, Float, Refuse, Site, Use
 from qat_plugin.numerics.signed_scales import SIGNED_FLOAT16
 
 _Q4_0 = QuantSpec("int4", qparams=MinMax(), granularity="block", block_size=32, scale_format=SIGNED_FLOAT16)
@@ -34,9 +34,7 @@ class Architecture(NamedTuple):
     slides: bool = False  # llama.cpp honours its sliding window
     ties: bool = True  # a file without an output layer uses the embedding
     expert_width: str | None = None  # the config's key for it
-    derived: Callable[[Any], Mapping[str, Any]] | None = (
-        None  # as `fixed`, for values that follow from others
-    )
+    derived: Callable[[Any], Mapping[str, Any]] | None = None  # as `fixed`, but computed from the config
 
 
 def _qwen2_values(config: Any) -> dict[str, Any]:
@@ -99,27 +97,23 @@ _FIXED_ROPE = {
 class LlamaCpp(Target):
     """It has a few types of weights, all in whole blocks, and rounds each product's input by itself."""
 
-    def fit_place(self, scheme: Scheme, inputs: Callable[[], int], is_inner: bool) -> Scheme:
-        # As llama-quantize does. Ternary codes in shorter blocks would take as many bytes as these.
-        return Scheme(_Q4_0) if scheme == Scheme(TYPES["TQ2_0"]) and inputs() % 256 else scheme
-
-    def layer_obstacle(
-        self, scheme: Scheme, product: Product | None, inputs: Callable[[], int]
-    ) -> str | None:
+    def decide(self, site: Site, scheme: Scheme) -> Decision:
         weight = scheme.weight
-        if weight and weight.block_size and inputs() % weight.block_size:
-            return (
-                f"{type_of(weight)} needs whole blocks of {weight.block_size}, and it has {inputs()} inputs"
-            )
-        return None
-
-    def reason_for_float(
-        self, name: str, modules: Mapping[str, nn.Module], scheme: Scheme, patterns: Collection[str]
-    ) -> str | None:
+        if weight and type_of(weight) is None:
+            narrow = "narrow-range " * weight.narrow_range
+            return Refuse(f"{narrow}{weight} weights, which are none of its types {', '.join(TYPES)}")
+        listed = super().decide(site, scheme)
+        if isinstance(listed, Refuse) or weight is None:
+            return listed
+        # As llama-quantize does. Ternary codes in shorter blocks would take as many bytes as these.
+        if site.is_preset and weight == TYPES["TQ2_0"] and site.partial_block(weight.block_size, "TQ2_0"):
+            weight = _Q4_0
+        if obstacle := site.partial_block(weight.block_size, f"{type_of(weight)}"):
+            return site.decline(obstacle)
         # Plain LoRA on a Linear is one quantized layer with its base, so its base is not asked about.
-        if name.endswith(".base_layer"):
-            return "a GGUF file has no place for its adapter, which can be merged into floats only"
-        return None
+        if site.name.endswith(".base_layer"):
+            return Float("a GGUF file has no place for its adapter, which can be merged into floats only")
+        return Use(Scheme(weight))
 
     def fit_cache(self, name: str | None) -> QuantSpec | None:
         if name is not None:
@@ -131,12 +125,6 @@ class LlamaCpp(Target):
 
     def check_network(self, net: nn.Module) -> None:
         architecture_of(net)
-
-    def _obstacle(self, scheme: Scheme) -> str | None:
-        if scheme.weight and type_of(scheme.weight) is None:
-            narrow = "narrow-range " * scheme.weight.narrow_range
-            return f"{narrow}{scheme.weight} weights, which are none of its types {', '.join(TYPES)}"
-        return super()._obstacle(scheme)
 
 
 def llama_cpp() -> Target:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
 
 from qat_plugin.config.presets import A8, PRESETS
 from qat_plugin.config.qparams import Dynamic
-from qat_plugin.config.specs import Scheme
-from qat_plugin.config.targets.base import Allowed, Target
-from qat_plugin.numerics.products import Conv, ConvTranspose, Linear, Product
+from qat_plugin.config.specs import QuantSpec, Scheme
+from qat_plugin.config.targets.base import Allowed, Placement, Target
+from qat_plugin.config.targets.decisions import Decision, Float, Refuse, Site, Use
+from qat_plugin.numerics.products import Conv, ConvTranspose, Linear
 
 _MOST_FP8_TAPS = 32
 SLOW_FP8 = f"TensorRT has no fast float8 kernel for a convolution with groups or over {_MOST_FP8_TAPS} taps"
@@ -19,59 +19,59 @@ class TensorRT(Target):
 
     BLOCK_SIZES = (64, 128)
 
-    def fit_layer(self, scheme: Scheme, product: Product | None) -> Scheme:
+    def decide(self, site: Site, scheme: Scheme) -> Decision:
+        weight = scheme.weight
+        listed = super().decide(site, scheme)
+        if isinstance(listed, Refuse) or weight is None:
+            return listed
+        if obstacle := _pair_obstacle(weight, scheme.activation):
+            return Refuse(obstacle)
+        if site.is_preset and weight.codes.is_float and _is_slow_in_fp8(site):
+            return Float(SLOW_FP8)
         # NVIDIA's own tools disagree on a transposed convolution's axis. One scale is right for both.
-        if isinstance(product, ConvTranspose) and scheme.weight and scheme.weight.granularity == "channel":
-            return Scheme(dataclasses.replace(scheme.weight, granularity="tensor"), scheme.activation)
-        return scheme
+        if site.is_preset and isinstance(site.product, ConvTranspose) and weight.granularity == "channel":
+            weight = dataclasses.replace(weight, granularity="tensor")
+        obstacle = _site_obstacle(site, weight)
+        return site.decline(obstacle) if obstacle else Use(Scheme(weight, scheme.activation))
 
-    def layer_obstacle(
-        self, scheme: Scheme, product: Product | None, inputs: Callable[[], int]
-    ) -> str | None:
-        assert scheme.weight is not None
-        if product is None:
-            return "TensorRT quantizes only plain convolutions and Linears"
-        if block := scheme.weight.block_size:
-            if not isinstance(product, Linear):
-                return "TensorRT has int4 for Linears only"
-            if inputs() % block:
-                return f"TensorRT needs whole blocks of {block}, and it has {inputs()} inputs"
-        if isinstance(product, ConvTranspose):
-            if scheme.weight.codes.is_float:
-                return "ModelOpt gives TensorRT no transposed convolution in float8"
-            if product.groups > 1 and scheme.weight.granularity == "channel":
-                return "TensorRT takes one scale for a grouped transposed convolution"
-        return None
 
-    def slowness(
-        self, scheme: Scheme, product: Product | None, shape: Callable[[], Sequence[int]]
-    ) -> str | None:
-        if isinstance(product, Conv) and scheme.weight and scheme.weight.codes.is_float:
-            return SLOW_FP8 if product.groups > 1 or math.prod(shape()[2:]) > _MOST_FP8_TAPS else None
-        return None
+def _pair_obstacle(weight: QuantSpec, activation: QuantSpec | None) -> str | None:
+    if weight.format == "int4":
+        if weight.block_size not in TensorRT.BLOCK_SIZES:
+            return "int4 weights, except in blocks of 64 or 128"
+        return "int4 weights with quantized activations" if activation else None
+    if weight.block_size:
+        return f"{weight.format} weights in blocks"
+    if activation is None or activation.format != weight.format:
+        return f"{weight.format} weights with {activation.format if activation else 'float'} activations"
+    if isinstance(activation.qparams, Dynamic):
+        return "dynamic activations"
+    return "narrow-range activations" if activation.narrow_range else None
 
-    def _obstacle(self, scheme: Scheme) -> str | None:
-        weight, activation = scheme.weight, scheme.activation
-        if (found := super()._obstacle(scheme)) or weight is None:
-            return found
-        if weight.format == "int4":
-            if weight.block_size not in self.BLOCK_SIZES:
-                return "int4 weights, except in blocks of 64 or 128"
-            return "int4 weights with quantized activations" if activation else None
-        if weight.block_size:
-            return f"{weight.format} weights in blocks"
-        if activation is None or activation.format != weight.format:
-            return f"{weight.format} weights with {activation.format if activation else 'float'} activations"
-        if isinstance(activation.qparams, Dynamic):
-            return "dynamic activations"
-        return "narrow-range activations" if activation.narrow_range else None
+
+def _site_obstacle(site: Site, weight: QuantSpec) -> str | None:
+    product = site.product
+    if product is None:
+        return "TensorRT quantizes only plain convolutions and Linears"
+    if weight.block_size and not isinstance(product, Linear):
+        return "TensorRT has int4 for Linears only"
+    if isinstance(product, ConvTranspose):
+        if weight.codes.is_float:
+            return "ModelOpt gives TensorRT no transposed convolution in float8"
+        if product.groups > 1 and weight.granularity == "channel":
+            return "TensorRT takes one scale for a grouped transposed convolution"
+    return site.partial_block(weight.block_size, "TensorRT")
+
+
+def _is_slow_in_fp8(site: Site) -> bool:
+    if not isinstance(site.product, Conv):
+        return False
+    return site.product.groups > 1 or math.prod(site.shape()[2:]) > _MOST_FP8_TAPS
 
 
 def tensorrt() -> Target:
-    signed, scales = (
-        dataclasses.replace(A8, format="int8", symmetric=True),
-        {"float32", "float16", "bfloat16"},
-    )
+    signed = dataclasses.replace(A8, format="int8", symmetric=True)
+    scales = {"float32", "float16", "bfloat16"}
     w4 = PRESETS["w4"].weight
     assert w4 is not None
     return TensorRT(
@@ -83,6 +83,5 @@ def tensorrt() -> Target:
             "w8a8": Scheme(PRESETS["w8a8"].weight, signed),
             "w4": Scheme(dataclasses.replace(w4, block_size=64)),
         },
-        residual=signed,
-        fuses_adds=True,
+        placement=Placement(residual=signed, fuses_adds=True),
     )

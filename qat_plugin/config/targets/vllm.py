@@ -1,17 +1,14 @@
 """What vLLM loads from a compressed-tensors checkpoint."""
 
-from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-
-from torch import nn
 
 from qat_plugin.config.kv_cache import KV_CACHES
 from qat_plugin.config.presets import PRESETS
 from qat_plugin.config.qparams import Dynamic, MinMax
 from qat_plugin.config.specs import QuantSpec, Scheme
 from qat_plugin.config.targets import vllm_layers as places
-from qat_plugin.config.targets.base import BYTES, Allowed, Target
-from qat_plugin.numerics.products import Product
+from qat_plugin.config.targets.base import BYTES, Allowed, Placement, Target
+from qat_plugin.config.targets.decisions import Decision, Float, Refuse, Site, Use
 from qat_plugin.numerics.scales import SCALE_FORMATS
 
 _FLOAT_SCALES = ("float32", "float16", "bfloat16")
@@ -21,88 +18,41 @@ _INT8_BY_TOKEN = QuantSpec("int8", qparams=Dynamic(), granularity="token", narro
 class VLLM(Target):
     """It picks a kernel by the pair of specs, and has fewer pairs for experts."""
 
-    def fit_place(self, scheme: Scheme, inputs: Callable[[], int], is_inner: bool) -> Scheme:
-        static_int8 = scheme.activation is not None and scheme.activation.fits_uint8_kernels
-        return Scheme(scheme.weight, _INT8_BY_TOKEN) if is_inner and static_int8 else scheme
-
-    def layer_obstacle(
-        self, scheme: Scheme, product: Product | None, inputs: Callable[[], int]
-    ) -> str | None:
+    def decide(self, site: Site, scheme: Scheme) -> Decision:
         weight = scheme.weight
-        if weight and weight.block_size != 32 and rounds_inputs_on_hopper_only(scheme):
-            return f"with {weight} weights it leaves the inputs in float. Give the scheme no activation"
-        return None
+        listed = super().decide(site, scheme)
+        if isinstance(listed, Refuse) or weight is None:
+            return listed
+        if obstacle := _pair_obstacle(weight, scheme.activation):
+            return Refuse(obstacle)
+        if site.is_preset and site.is_inner and scheme.activation and scheme.activation.fits_uint8_kernels:
+            scheme = Scheme(weight, _INT8_BY_TOKEN)
+        if weight.block_size != 32 and rounds_inputs_on_hopper_only(scheme):
+            return site.decline(
+                f"with {weight} weights it leaves the inputs in float. Give the scheme no activation"
+            )
+        if site.modules and (reason := places.reason_for_float(site.name, site.modules, site.patterns)):
+            return Float(reason)
+        if site.is_expert and (obstacle := _experts_obstacle(weight, scheme.activation)):
+            return Refuse(f"vLLM has no kernel for experts with {obstacle}", at_site=True)
+        if site.is_expert and scales_experts_by_group(scheme) and site.partial_block(32, "vLLM"):
+            return Float(places.NARROW_EXPERTS)
+        reason = site.partial_block(weight.block_size, "vLLM")
+        return Float(reason) if reason else Use(scheme)
 
-    def reason_for_float(
-        self, name: str, modules: Mapping[str, nn.Module], scheme: Scheme, patterns: Collection[str]
-    ) -> str | None:
-        layer = getattr(modules[name], "base_layer", modules[name])
-        if isinstance(layer, nn.Embedding):
-            return "vLLM loads the embeddings of many architectures in float only"
-        if places.is_router(name, modules):
-            return "vLLM loads the routers of many architectures in float only"
-        if reason := places.reason_by_neighbours(name, modules):
-            return reason
-        stacks = [weight for weight in layer.parameters(recurse=False) if weight.ndim == 3]
-        if stacks and name.endswith("experts"):
-            has_biases = any(weight.ndim != 3 for weight in layer.parameters(recurse=False))
-            if (
-                has_biases
-                or getattr(layer, "is_transposed", False)
-                or not places.is_published_by_expert(name, modules)
-            ):
-                return "compressed-tensors has a Linear for each expert, and this architecture's files do not"
-            if obstacle := _experts_obstacle(scheme):
-                raise ValueError(
-                    f"The engine 'vllm' cannot run the experts {name!r} with {obstacle}. Give them another "
-                    "scheme with a Rule, or name a preset, which is fitted to each layer."
-                )
-            widths = [stack.shape[2] for stack in stacks]
-            if scales_experts_by_group(scheme) and any(width % 32 for width in widths):
-                return places.NARROW_EXPERTS
-            return _ragged(scheme, *widths)
-        if not isinstance(layer, nn.Linear):
-            return "vLLM loads only Linears and experts quantized"
-        if "pooler" in name.split("."):
-            return "vLLM loads poolers in float only"
-        if head := places.head(name, modules):
-            weight = layer._parameters.get("weight")
-            if any(isinstance(it, nn.Embedding) and it.weight is weight for it in modules.values()):
-                return "vLLM ties it to the float embedding"
-            if not any(pattern.endswith(head) for pattern in patterns):
-                return "vLLM loads the heads of some architectures in float only; a Rule may name it"
-        else:  # T5 and its kin have no base model for a head to lie beside
-            owner, _, child = name.rpartition(".")
-            ties = getattr(modules[owner], "_tied_weights_keys", None) or ()
-            if f"{child}.weight" in ties and not any(pattern.endswith(child) for pattern in patterns):
-                return places.TIED_HEAD
-        return _ragged(scheme, layer.in_features)
 
-    def obstacle(self, scheme: Scheme, of_experts: bool) -> str | None:
-        """What it has no kernel for, in a model that was trained for any engine."""
-        return self._obstacle(scheme) or (_experts_obstacle(scheme) if of_experts else None)
-
-    def _obstacle(self, scheme: Scheme) -> str | None:
-        weight, activation = scheme.weight, scheme.activation
-        if (found := super()._obstacle(scheme)) or weight is None:
-            return found
-        if weight.format == "float4e2m1":
-            return _float4_obstacle(weight, activation)
-        if any(spec and spec.scale_format not in _FLOAT_SCALES for spec in (weight, activation)):
-            return "signed scales, or 8-bit ones outside MXFP4 and NVFP4"
-        if weight.codes.is_float and weight.block_size:
-            return "float8 weights in blocks"
-        if activation is None:
-            if weight.codes.is_float:
-                return None
-            return "per-tensor integer weights alone" if weight.granularity == "tensor" else _blocks(weight)
+def _pair_obstacle(weight: QuantSpec, activation: QuantSpec | None) -> str | None:
+    if weight.format == "float4e2m1":
+        return _float4_obstacle(weight, activation)
+    if any(spec and spec.scale_format not in _FLOAT_SCALES for spec in (weight, activation)):
+        return "signed scales, or 8-bit ones outside MXFP4 and NVFP4"
+    if weight.codes.is_float and weight.block_size:
+        return "float8 weights in blocks"
+    if activation is not None:
         return _input_obstacle(weight, activation)
-
-
-def _ragged(scheme: Scheme, *widths: int) -> str | None:
-    block = (scheme.weight and scheme.weight.block_size) or 1
-    width = next((width for width in widths if width % block), None)
-    return None if width is None else f"vLLM needs whole blocks of {block}, and it has {width} inputs"
+    if weight.codes.is_float:
+        return None
+    return "per-tensor integer weights alone" if weight.granularity == "tensor" else _blocks(weight)
 
 
 def _input_obstacle(weight: QuantSpec, activation: QuantSpec) -> str | None:
@@ -148,10 +98,9 @@ def is_mxfp4(spec: QuantSpec) -> bool:
     return (spec.format, spec.block_size) == ("float4e2m1", 32) and spec.scale_format.startswith("e8m0")
 
 
-def _experts_obstacle(scheme: Scheme) -> str | None:
+def _experts_obstacle(weight: QuantSpec, activation: QuantSpec | None) -> str | None:
     """Why experts cannot have a scheme that a Linear can."""
-    weight, activation = scheme.weight, scheme.activation
-    if weight is None or weight.format == "float4e2m1":
+    if weight.format == "float4e2m1":
         return None
     if activation is None:
         return "float8 weights alone" if weight.codes.is_float else None
@@ -216,7 +165,7 @@ def vllm() -> VLLM:
         },
         kv_caches={"fp8": KV_CACHES["fp8"]},
         one_cache_format=True,
-        float_outputs=True,
+        placement=Placement(float_outputs=True),
         rebuilds_from_config=True,
         rounds_queries=True,
         fused=places.FUSED,

@@ -1,7 +1,7 @@
 """The layers that vLLM joins, or loads in float only, by their places in a transformers model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -47,13 +47,40 @@ TIED_HEAD = "a loader ties it to the float embedding"
 LATER_REASONS = (UNDER_ADAPTER, JOINED_TO_ADAPTER, IN_INDEXER, BESIDE_BATCHNORM, NARROW_EXPERTS, TIED_HEAD)
 
 
-def reason_by_neighbours(name: str, modules: Mapping[str, nn.Module]) -> str | None:
-    """Why what stands around a layer keeps it float."""
+def reason_for_float(name: str, modules: Mapping[str, nn.Module], patterns: Collection[str]) -> str | None:
+    """Why a layer's place in its model keeps it float in any scheme. `patterns` are the rules'."""
+    layer = getattr(modules[name], "base_layer", modules[name])
+    if isinstance(layer, nn.Embedding):
+        return "vLLM loads the embeddings of many architectures in float only"
+    if _is_router(name, modules):
+        return "vLLM loads the routers of many architectures in float only"
     if name.endswith(".base_layer"):  # LoRA on a Linear is one layer, whose base is not asked about
         return UNDER_ADAPTER
     if _IN_INDEXER.search(name):
         return IN_INDEXER
-    return BESIDE_BATCHNORM if _is_beside_batchnorm(name, modules) else None
+    if _is_beside_batchnorm(name, modules):
+        return BESIDE_BATCHNORM
+    ranks = {weight.ndim for weight in layer.parameters(recurse=False)}
+    if 3 in ranks and name.endswith("experts"):
+        is_plain = ranks == {3} and not getattr(layer, "is_transposed", False)  # biases have two axes
+        if is_plain and _is_published_by_expert(name, modules):
+            return None
+        return "compressed-tensors has a Linear for each expert, and this architecture's files do not"
+    if not isinstance(layer, nn.Linear):
+        return "vLLM loads only Linears and experts quantized"
+    if "pooler" in name.split("."):
+        return "vLLM loads poolers in float only"
+    if head := _head(name, modules):
+        weight = layer._parameters.get("weight")
+        if any(isinstance(it, nn.Embedding) and it.weight is weight for it in modules.values()):
+            return "vLLM ties it to the float embedding"
+        if any(pattern.endswith(head) for pattern in patterns):
+            return None
+        return "vLLM loads the heads of some architectures in float only; a Rule may name it"
+    owner, _, child = name.rpartition(".")  # T5 and its kin have no base model for a head to lie beside
+    ties = getattr(modules[owner], "_tied_weights_keys", None) or ()
+    is_named = any(pattern.endswith(child) for pattern in patterns)
+    return TIED_HEAD if f"{child}.weight" in ties and not is_named else None
 
 
 def _is_beside_batchnorm(name: str, modules: Mapping[str, nn.Module]) -> bool:
@@ -63,7 +90,7 @@ def _is_beside_batchnorm(name: str, modules: Mapping[str, nn.Module]) -> bool:
     return in_transformer and any(isinstance(it, nn.BatchNorm1d | nn.SyncBatchNorm) for it in siblings)
 
 
-def is_published_by_expert(name: str, modules: Mapping[str, nn.Module]) -> bool:
+def _is_published_by_expert(name: str, modules: Mapping[str, nn.Module]) -> bool:
     """Whether transformers stacks these experts as it loads them."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -72,7 +99,7 @@ def is_published_by_expert(name: str, modules: Mapping[str, nn.Module]) -> bool:
     return any("experts.*." in source for it in conversions for source in it.source_patterns)
 
 
-def is_router(name: str, modules: Mapping[str, nn.Module]) -> bool:
+def _is_router(name: str, modules: Mapping[str, nn.Module]) -> bool:
     """A gate beside a module of experts, or a part of one."""
     places = (outer.rpartition(".") for outer in lineage(name))
     return any(
@@ -81,7 +108,7 @@ def is_router(name: str, modules: Mapping[str, nn.Module]) -> bool:
     )
 
 
-def head(name: str, modules: Mapping[str, nn.Module]) -> str | None:
+def _head(name: str, modules: Mapping[str, nn.Module]) -> str | None:
     """The child of a transformers model that holds this layer, if that child lies beside the base model."""
     for parent, _, child in (outer.rpartition(".") for outer in lineage(name) if outer):
         base = getattr(type(modules[parent]), "base_model_prefix", None)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat_plugin.config.targets.vllm import rounds_inputs_on_hopper_only, vllm
+from qat_plugin.config.targets.vllm import vllm
 from qat_plugin.export.compressed_tensors.checkpoint import Checkpoint
 from qat_plugin.export.huggingface import integer_ops
 
@@ -84,17 +84,14 @@ def _is_close(theirs: Tensor, ours: Tensor) -> bool:
 
 def vllm_obstacles(checkpoint: Checkpoint) -> Iterator[str]:
     for name, group in checkpoint.groups.items():
-        op = next(iter(integer_ops(checkpoint.modules[name]).values()))
-        scheme = op.scheme
-        if found := _VLLM.obstacle(scheme, op.layout.stacked):
-            yield f"{name!r} has {found}"
-        elif rounds_inputs_on_hopper_only(scheme) and group["weights"]["group_size"] != 32:
-            yield f"it leaves the inputs of {name!r} in float"
-        elif reason := _VLLM.reason_for_float(name, checkpoint.plain, scheme, [name]):
+        ops = [it for it in integer_ops(checkpoint.modules[name]).values() if it.layout.expert in (None, 0)]
+        scheme = ops[0].scheme
+        sites = (it.site._replace(name=name, modules=checkpoint.plain, patterns=[name]) for it in ops)
+        if reason := next(filter(None, (_VLLM.objection(site, scheme) for site in sites)), None):
             yield f"{name!r} is quantized, and {reason}"
         elif group["format"] == "naive-quantized":
             yield f"{name!r} is not packed"
-        elif op.layout.stacked and scheme.activation and group["format"] == "pack-quantized":
+        elif ops[0].layout.stacked and scheme.activation and group["format"] == "pack-quantized":
             yield f"{name!r} is packed"
     for name in checkpoint.plain:
         if (

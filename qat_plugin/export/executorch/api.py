@@ -114,7 +114,8 @@ def _build(model: nn.Module, example_inputs: Inputs, dynamic_shapes: Any) -> _Bu
     shapes = pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, dynamic_shapes)  # as `export_onnx` takes them
     with as_exported():
         copy = _contiguous_copy(model)
-        _check_layers(copy)
+        for name, _, op in tree.weight_ops(copy, IntegerOp):
+            TARGETS["executorch"].check_trained(name, op.site, op.scheme)
         given = Call.of(example_inputs).ordered_for(copy).in_float32()
         call = Call(*pytree.tree_map_only(Tensor, Tensor.contiguous, tuple(given)))
         args, kwargs = call.in_float32()
@@ -124,15 +125,3 @@ def _build(model: nn.Module, example_inputs: Inputs, dynamic_shapes: Any) -> _Bu
         lowering = Lowering(module, placeholders)
         program = torch.export.export(lowering.run(), *call, dynamic_shapes=shapes)
     return _Built(program, lowering.layers, call, expected)
-
-
-def _check_layers(model: nn.Module) -> None:
-    """A model that was trained for another engine may hold what XNNPACK would have to round again."""
-    target = TARGETS["executorch"]
-    for name, _, op in tree.weight_ops(model, IntegerOp):
-        shape = () if op.packed is None else op.packed.shape
-        if obstacle := target.layer_obstacle(op.scheme, op.layout.product, lambda shape=shape: shape[1]):  # type: ignore[misc]
-            raise ValueError(
-                f"ExecuTorch cannot run the layer {name!r} as it was trained: {obstacle}. "
-                "Train with engine='executorch', which fits a preset to each layer."
-            )

@@ -7,7 +7,8 @@ import gguf
 import torch
 from torch import Tensor, nn
 
-from qat_plugin.config.targets.llama_cpp import TYPES, Architecture, rope_of, type_of
+from qat_plugin.config.targets import TARGETS
+from qat_plugin.config.targets.llama_cpp import Architecture, rope_of, type_of
 from qat_plugin.export.gguf.blocks import encode
 from qat_plugin.export.huggingface import Shipped, integer_ops
 from qat_plugin.inference.integer_op import IntegerOp
@@ -69,15 +70,11 @@ def _parameters(model: Shipped, architecture: Architecture) -> Iterator[tuple[st
 
 
 def _quantized(op: IntegerOp, layer: nn.Module) -> Stored:
-    spec, fix = op.scheme.weight, "Train with engine='llama.cpp'"
-    if spec is None or op.input is not None:
-        raise _refusal(op.name, "its input is quantized, and llama.cpp rounds inputs in its own way", fix)
-    if (kind := type_of(spec)) is None:
-        raise _refusal(op.name, f"its weight is {spec}, which is none of {', '.join(TYPES)}", fix)
-    weight = op.deployed(layer, folded=False)[0]
-    if (width := weight.codes.shape[-1]) % (spec.block_size or 1):
-        raise _refusal(op.name, f"its {width} inputs are no whole blocks of {spec.block_size}", fix)
-    return Stored(kind, encode(weight, kind).cpu())
+    objection = TARGETS["llama.cpp"].objection(op.site, op.scheme)
+    kind = type_of(op.scheme.weight) if op.scheme.weight else None
+    if objection or kind is None:
+        raise _refusal(op.name, objection or "only its input is quantized", "Train with engine='llama.cpp'")
+    return Stored(kind, encode(op.deployed(layer, folded=False)[0], kind).cpu())
 
 
 def _floats(tensor: Tensor) -> Stored:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from qat_plugin.config.qparams import Dynamic, Fixed
+from qat_plugin.config.qparams import Fixed
 from qat_plugin.config.specs import QuantSpec
-from qat_plugin.config.targets import Target
+from qat_plugin.config.targets import Placement
 from qat_plugin.model.flow.erasure import Use, erased_by
 from qat_plugin.model.flow.graph import Graph
 from qat_plugin.model.flow.op_kinds import KNOWN_RANGES, TABULATED
@@ -34,7 +34,7 @@ class ModelFacts(NamedTuple):
     ops: Mapping[str, OpFacts]
     excluded: frozenset[str]  # modules that a rule keeps in float
     stateless: frozenset[str]  # modules without parameters
-    target: Target
+    placement: Placement
 
 
 class Output(NamedTuple):
@@ -109,7 +109,7 @@ class _Planner:
         folded = set(self.plan.folds.values())
         for node in self.graph.nodes:
             writers = [self.writer.get(value) for value in node.inputs]
-            if node.kind == "add" and self.facts.target.fuses_adds:
+            if node.kind == "add" and self.facts.placement.fuses_adds:
                 self._quantize_shortcut(node)
             elif node.kind == "layer":
                 self._before_layer(node)
@@ -118,7 +118,7 @@ class _Planner:
             elif not (writer := next(filter(None, writers), None)):
                 continue
             elif node.kind == "output" or not self.graph.is_model_op(node):
-                if self.facts.target.quantizes_model_outputs:
+                if self.facts.placement.quantizes_model_outputs:
                     self._quantize_results(node)
             elif node.kind in ("add", "cat"):
                 self._join(node, writer)
@@ -134,12 +134,7 @@ class _Planner:
         for name, op in self.facts.ops.items():
             values = tuple(call.inputs[0] for call in self.graph.calls["layer", name] if call.inputs)
             spec, point = op.activation, f"{name}:input"
-            if (
-                not values
-                or spec is None
-                or spec.granularity != "tensor"
-                or isinstance(spec.qparams, Dynamic | Fixed)
-            ):
+            if not values or spec is None or not spec.is_static or isinstance(spec.qparams, Fixed):
                 continue
             grids = {self._grid(value) for value in values}
             origins = {getattr(self.graph.origin(value, _KEEPS_GRID), "kind", None) for value in values}
@@ -220,7 +215,7 @@ class _Planner:
 
     def _looks_up_codes(self, node: Node) -> bool:
         """A table is worth a quantizer between a convolution and a later layer."""
-        if not self.facts.target.tabulates or node.kind not in TABULATED:
+        if not self.facts.placement.tabulates or node.kind not in TABULATED:
             return False
         layer = self.graph.origin(node.inputs[0], (*_STAYS_INTEGER, "norm"))
         is_conv = layer is not None and layer.kind == "layer" and self.facts.ops[layer.name].is_conv
@@ -230,7 +225,7 @@ class _Planner:
         if not self._takes_codes(node):
             self._quantize_results(node)
             return
-        if self.facts.target.runtime and any(map(self._forks, node.inputs)):
+        if self.facts.placement.quantizes_forks and any(map(self._forks, node.inputs)):
             self._quantize_results(node)
         for value in node.inputs:
             readers = {reader.name for reader in self.graph.consumers[value] if reader.kind == "layer"}
@@ -294,7 +289,7 @@ class _Planner:
         spec = self.facts.ops[writer].activation
         # A residual stream in 4 bits loses more than its layers do, and costs the kernels the same.
         if spec is None or spec.codes.bits < 8 or isinstance(spec.qparams, Fixed):
-            spec = self.facts.target.residual
+            spec = self.facts.placement.residual
         self.plan.outputs.setdefault(module, Output(spec, bounds.pop() if len(bounds) == 1 else None))
         self.point_of[returned] = f"{module}:output"
         return self.point_of[returned]
@@ -321,11 +316,12 @@ class _Planner:
 
     def _writes_codes_only(self, value: int) -> str | None:
         """The layer whose result `value` is, if the target has no kernel for it that writes floats."""
-        layer, target = self.graph.origin(value, (*_STAYS_INTEGER, "norm")), self.facts.target
+        layer = self.graph.origin(value, (*_STAYS_INTEGER, "norm"))
         if layer is None or layer.kind != "layer" or value not in self.writer:
             return None
-        is_conv = self.facts.ops[layer.name].is_conv
-        return layer.name if (target.convs_write_codes if is_conv else target.linears_write_codes) else None
+        if self.facts.ops[layer.name].is_conv:
+            return layer.name if self.facts.placement.convs_write_codes else None
+        return layer.name if self.facts.placement.linears_write_codes else None
 
     def _leader(self, point: str) -> str:
         while point in self.plan.shares:
