@@ -14,7 +14,7 @@ from qat_plugin.model.calls import Call
 
 _LEAP = 8  # times the largest size of the other samples
 _RARE = 0.02  # of the samples; one is always rare
-_FILL = 32  # times the size of what it masks
+FILL = 32  # times the size of what it masks
 
 
 def is_batch_first(model: nn.Module) -> bool:
@@ -57,7 +57,7 @@ def fills(reach: Tensor) -> Tensor:
     below, above = reach.unbind(1)
     sizes = reach.amax(1)
     smallest = sizes.masked_fill(sizes == 0, math.inf).amin()
-    return (below > _FILL * above) & (below > _FILL * smallest) & (below > _FILL * above.median())
+    return (below > FILL * above) & (below > FILL * smallest) & (below > FILL * above.median())
 
 
 def leaps(reach: Tensor) -> Tensor:

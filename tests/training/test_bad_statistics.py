@@ -273,3 +273,17 @@ def test_a_deep_network_that_has_not_settled_is_not_frozen():
         losses.append(loss.item())
     assert sum(losses[24:]) < sum(losses[8:24])
     assert "BatchNorm is not frozen" in describe_plan(net) and net.layers[1].momentum < 0.001
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a4"])
+@pytest.mark.parametrize("clean_steps", [(0,), (1, 9, 17, 25)])
+def test_a_masks_fill_in_most_batches_is_no_lasting_change(scheme, clean_steps):
+    def masked(step, x):
+        return x if step in clean_steps else x.index_fill(0, torch.tensor(3), -1e4)
+
+    def score(edit):
+        torch.manual_seed(0)
+        layer = nn.Linear(16, 8)
+        return sqnr(layer(X), fit(layer, scheme, edit)(X))
+
+    assert score(masked) > min(score(lambda step, x: x) - 3, 25)

@@ -1,7 +1,8 @@
 """Keeping a rare leap, such as one bad pixel, out of the ranges of a fit, and following a lasting one.
 
 Each quantizer keeps the ranges of its last steps. Its usual size is their upper quartile, so a change that
-shows in more than a quarter of them belongs to the data. Nothing here waits for the device.
+shows in more than a quarter of them belongs to the data, unless it is a mask's fill. Nothing here waits for
+the device.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qat_plugin.model.samples import FILL
 from qat_plugin.numerics.scales import qparams_from_range
 from qat_plugin.training.quantizers.quantizer import ActivationQuantizer
 
@@ -45,8 +47,7 @@ def screen(group: Sequence[ActivationQuantizer]) -> None:
     seen = torch.stack([it.seen for it in group])
     kept = torch.stack([it.range for it in group])
     count = torch.stack([it.count for it in group])
-    size = seen.flatten(1).amax(1)
-    recent, usable = _with_this_step(group, seen, size)
+    recent, size, usable = _with_this_step(group, seen)
 
     sizes = recent.flatten(2).amax(2)
     larger = ((sizes > 0).sum(1, keepdim=True) + 2) // 4  # how many steps lie above the upper quartile
@@ -81,7 +82,7 @@ def follow(group: Sequence[ActivationQuantizer]) -> None:
     seen = torch.stack([it.seen for it in group])
     scales = [it.scale for it in group if it.scale is not None]
     scale = torch.stack(scales)
-    recent, _ = _with_this_step(group, seen, seen.amax(1))
+    recent, *_ = _with_this_step(group, seen)
     sizes = recent[:, -_LASTING:].amax(2).sort(1).values
     least, middle, most = sizes[:, 0], sizes[:, _LASTING // 2], sizes[:, -1]
     usual = torch.stack([_usual_of(it) for it in group])
@@ -110,13 +111,20 @@ def _usual_of(quantizer: ActivationQuantizer) -> Tensor:
     return quantizer.usual
 
 
-def _with_this_step(
-    group: Sequence[ActivationQuantizer], seen: Tensor, size: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the recent ranges with `seen` as the last, and for whom it was usable as such."""
+def _with_this_step(group: Sequence[ActivationQuantizer], seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the recent ranges with `seen` as the last, its size, and for whom it was usable as such.
+
+    A mask's fill has the size inf, however often it comes: it leaps below zero only, from a step without one.
+    """
     recent = torch.stack([recent_of(it) for it in group])
+    earlier = recent.flatten(2).amax(2)
+    smallest = earlier.masked_fill(earlier == 0, math.inf).amin(1)
+    below, above = seen.reshape(len(seen), 2, -1).amax(2).unbind(1)
+    is_fill = (above > 0) & (below > FILL * above.maximum(smallest))
+    size = below.maximum(above).masked_fill(is_fill, math.inf)
     usable = (size > 0) & (size < math.inf)
-    return torch.cat([recent[:, 1:], seen[:, None]], 1).where(_spread(usable, recent), recent), usable
+    with_seen = torch.cat([recent[:, 1:], seen[:, None]], 1)
+    return with_seen.where(_spread(usable, recent), recent), size, usable
 
 
 def _spread(flags: Tensor, like: Tensor) -> Tensor:
