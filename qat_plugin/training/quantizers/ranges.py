@@ -53,7 +53,8 @@ class Ranges:
             self._reduce_max(flat := torch.cat([it.flatten() for it in seen]))
             parts = flat.split([it.numel() for it in seen])
             torch._foreach_copy_(seen, [part.view_as(it) for part, it in zip(parts, seen, strict=True)])
-        if not state.mode.quantize:  # only calibration may wait for the device on every step
+        # Only calibration may wait for the device on every step. The plan has judged the first.
+        if not state.mode.quantize and state.progress.observed_steps:
             self.unquantize_masked(self._recent_reaches())
         for group in groups.values():
             if group[0].is_watched:
