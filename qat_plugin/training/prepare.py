@@ -167,7 +167,7 @@ def _choose_for(
         return Choice(float_reason=f"rule {rule.pattern!r}" if rule else "the scheme", excluded=True)
     if kind is None:
         unknown = f"{type(module).__name__} is no known layer; register_layer declares one"
-        is_experts = not module._parameters.keys().isdisjoint({"gate_up_proj", "up_proj"})
+        is_experts = any(key in module._parameters for key in ("gate_up_proj", "up_proj"))
         return Choice(float_reason=f"only its own {', '.join(matrices)}, as {unknown}", kept_float=is_experts)
     if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
         raise ValueError(f"The lazy layer {name!r} has no weight yet. Run one batch through the model first.")

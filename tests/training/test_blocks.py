@@ -169,3 +169,11 @@ def test_blocks_that_pass_objects_on_are_played_once(writes):
         assert call.args[0].hidden.equal(seen_by(stage.layer, model, [x])[0][0])
         stage.layer.weight.mul_(1.5)
     assert len(runs) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_between_blocks_is_passed_from_the_top():
+    net = nn.Sequential(nn.Linear(4, 4), torch.jit._script.script(nn.LayerNorm(4)), nn.Linear(4, 4))
+    model, x = prepare(net, "w4").eval(), torch.randn(3, 4)
+    (call,) = Blocks(calibrate(model, [x]), [Call("", (x,), {})]).inputs("2")
+    assert call.args[0].equal(model[:2](x))

@@ -233,6 +233,7 @@ def _with_state(model: nn.Module) -> dict[str, nn.Module]:
         name: module
         for name, module in tree.own_modules(model).items()
         if name not in holders
+        and not isinstance(module, torch.jit.ScriptModule)  # which takes no hooks
         and (module._parameters or module._buffers or getattr(tree.attachment(module), "output", None))
     }
 
