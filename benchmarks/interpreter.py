@@ -1,7 +1,7 @@
 """Running the GPU's back end on CPU tensors, in Triton's interpreter.
 
 `TRITON_INTERPRET=1` must be set before Triton is imported, and then holds for the whole process. This
-switches the interpreter on for a while instead, through private parts of Triton 3.8 and 3.9.
+switches the interpreter on for a while instead, through private parts of Triton 3.6 to 3.9.
 """
 
 import functools
@@ -39,6 +39,8 @@ def interpreted(on_launch: Callable[[str], None] = lambda name: None, device: st
         # Triton would redirect its language at each launch, which takes longer than a small kernel.
         stack.callback(interpreter._patch_lang(_sees_language).restore)
         stack.enter_context(patch.object(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope()))
+        # Triton 3.6 calls `int` on an array of one value, which NumPy 2.4 refuses.
+        stack.enter_context(patch.object(tl.tensor, "__index__", lambda it: int(it.handle.data.item())))
         stack.enter_context(patch.multiple(JITFunction, run=run, __call__=call))
         stack.enter_context(patch.object(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add))
         stack.enter_context(

@@ -22,7 +22,6 @@ _SETTINGS = (bool, int, float, str, type(None))
 _TINY_VARIANCE = 2.0**-20  # an eps of 0 is common, and beside this any other shows in full
 
 
-@constant_when_compiled
 def frozen_eps(module: nn.Module) -> float | None:
     """The eps of a module that normalizes by its buffers in either mode, and then calls each child in turn.
 
@@ -40,9 +39,14 @@ def frozen_eps(module: nn.Module) -> float | None:
         (key, value) for key, value in vars(module).items() if type(value) in _SETTINGS and key != "training"
     )
     children = tuple(key for key, child in module._modules.items() if child is not None)
-    cls: Any = type(module)
+    return _eps_of_class(type(module), settings, children, len(module.get_buffer("weight")))
+
+
+@constant_when_compiled
+def _eps_of_class(cls: Any, settings: Any, children: tuple[str, ...], channels: int) -> float | None:
+    """It takes no module, which the compiler of torch 2.11 cannot hand to such a function."""
     with untraced():
-        return _measure(cls, settings, children, len(module.get_buffer("weight")))
+        return _measure(cls, settings, children, channels)
 
 
 @functools.cache
