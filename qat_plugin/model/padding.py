@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qat_plugin.model.calls import Call
 from qat_plugin.model.hooks import temporary
+from qat_plugin.model.samples import is_batch_first
 
 IGNORED_LABEL = -100
 # The names of transformers, whose masks mark the real tokens, and of torch, whose masks mark the padding.
@@ -129,7 +130,7 @@ def _streams(module: nn.Module, given: Mapping[str, Any]) -> Iterator[_Stream]:
     if inputs is None and targets is None and not has_labels:
         return
     parts = list(module.modules())
-    tokens_first = any(getattr(it, "batch_first", True) is False for it in parts)
+    tokens_first = not is_batch_first(module)
     decodes = any(map(_is_decoder, parts))
     if not decodes:
         targets = inputs

@@ -105,10 +105,11 @@ def _output_peaks(model: nn.Module, sources: dict[str, Any], run: Callable[[], o
 
     Samples that leap are left out.
     """
-    counts = [] if samples.is_batch_first(model) else [1]  # the first is that of the batch's samples
+    counts = [] if samples.is_batch_first(model) else [1]  # of the batch's samples, from the outermost call
 
     def count(module: nn.Module, args: Any, kwargs: Any) -> None:
-        counts.append(samples.count_samples(Call("", args, kwargs)))
+        if not counts:
+            counts.append(samples.count_samples(Call("", args, kwargs)))
 
     def note(peak: Tensor, source: Any, args: Any, kwargs: Any, output: Tensor) -> None:
         is_other_norm = source.weight.ndim == 1 and not is_foldable(source)
